@@ -1,0 +1,1 @@
+//! MongoDB transactions that retry where it is safe and say truthfully what happened.
