@@ -1,1 +1,3 @@
 //! MongoDB transactions that retry where it is safe and say truthfully what happened.
+
+mod codec;
