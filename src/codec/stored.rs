@@ -12,6 +12,9 @@ const BIG_INTEGER: &str = "~int";
 const SOME: &str = "~some";
 const PAIRS: &str = "~map";
 
+/// In milliseconds. The deserializer of bson 3 silently turns later dates into the end of 9999.
+const YEAR_10000: i64 = 253_402_300_800_000;
+
 type Result<T> = std::result::Result<T, CodecError>;
 
 /// Leaves the limit on nesting to [`read`], which sees every value before it is stored.
@@ -61,10 +64,12 @@ fn write_native(node: &Node) -> Option<Bson> {
     Some(match node.type_name {
         "$oid" => Bson::ObjectId(parse(content()?)?),
         "$numberDecimal" => Bson::Decimal128(parse(content()?)?),
-        "$date" => Bson::DateTime(DateTime::from_millis(parse(only_field(
-            content()?,
-            "$numberLong",
-        )?)?)),
+        "$date" => {
+            let millis = parse(only_field(content()?, "$numberLong")?);
+            Bson::DateTime(DateTime::from_millis(
+                millis.filter(|millis| *millis < YEAR_10000)?,
+            ))
+        }
         _ => return None,
     })
 }

@@ -57,7 +57,16 @@ fn scalars_and_standard_types_survive() {
 #[test]
 fn bson_types_survive_on_their_own() {
     survives((object_id(), bson::Uuid::from_bytes([7; 16])));
-    survives([bson::DateTime::MIN, bson::DateTime::MAX]);
+    survives(
+        [
+            i64::MIN,
+            1,
+            253_402_300_799_999,
+            253_402_300_800_000,
+            i64::MAX,
+        ]
+        .map(bson::DateTime::from_millis),
+    );
     survives(bson::Timestamp {
         time: 0,
         increment: 0,
