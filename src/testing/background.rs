@@ -1,0 +1,38 @@
+//! The runtime on which clusters and proxies do their work.
+//!
+//! They cannot use the caller's: each `#[tokio::test]` has its own, which may end first, have its
+//! clock paused, or be blocked waiting for a child process that is talking to a proxy.
+
+use std::sync::LazyLock;
+
+use tokio::runtime::{Builder, Runtime};
+use tokio::task::JoinHandle;
+
+static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
+    Builder::new_multi_thread()
+        .worker_threads(2)
+        .thread_name("mongo-txn-testing")
+        .enable_all()
+        .build()
+        .expect("the system should allow two more threads")
+});
+
+pub(super) fn spawn<T: Send + 'static>(
+    work: impl Future<Output = T> + Send + 'static,
+) -> JoinHandle<T> {
+    RUNTIME.spawn(work)
+}
+
+/// Runs `work` to its end even if the caller goes away, so that nothing is left half done.
+pub(super) async fn run<T: Send + 'static>(work: impl Future<Output = T> + Send + 'static) -> T {
+    join(spawn(work)).await
+}
+
+pub(super) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    join(RUNTIME.spawn_blocking(work)).await
+}
+
+async fn join<T>(task: JoinHandle<T>) -> T {
+    task.await
+        .unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
+}

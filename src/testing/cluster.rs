@@ -1,0 +1,256 @@
+use std::fmt;
+use std::sync::Arc;
+
+use mongodb::Client;
+use tokio::sync::OnceCell;
+
+use super::deployment::Deployment;
+use super::error::{Error, Result};
+use super::layout::Layout;
+use super::{Backend, ClusterBuilder, Proxy, background, setup};
+
+/// Real MongoDB servers on this machine's loopback, with test commands (failpoints) enabled.
+///
+/// Servers and data are removed when this is dropped, or when the process ends in any other way.
+/// Nodes are numbered from 0. A cluster belongs to no runtime, so tests can share one.
+///
+/// ```no_run
+/// # async fn example() -> Result<(), mongo_txn::testing::Error> {
+/// let cluster = mongo_txn::testing::Cluster::replica_set(3).await?;
+/// cluster.kill(0).await?;
+/// assert_ne!(cluster.primary().await?, 0);
+/// # Ok(())
+/// # }
+/// ```
+pub struct Cluster {
+    /// Translates the members' names where only they can resolve them.
+    relay: Option<Proxy>,
+    servers: Arc<Deployment>,
+    uri: String,
+}
+
+impl Cluster {
+    /// Describes a cluster with other than the default settings.
+    pub fn builder() -> ClusterBuilder {
+        ClusterBuilder::new()
+    }
+
+    /// Starts a replica set of 1 or 3 nodes, with node 0 as its primary.
+    ///
+    /// # Errors
+    ///
+    /// As for [`ClusterBuilder::start`].
+    pub async fn replica_set(nodes: usize) -> Result<Self, Error> {
+        Self::builder().replica_set(nodes).start().await
+    }
+
+    /// A one-node replica set, started on first use and kept until the process ends.
+    ///
+    /// Give each test its own database, and break things only through a [`Proxy`].
+    ///
+    /// # Panics
+    ///
+    /// If the set cannot be started, with the reason and the remedy.
+    pub async fn shared() -> &'static Self {
+        static SHARED: OnceCell<Result<Cluster>> = OnceCell::const_new();
+        match background::run(SHARED.get_or_init(|| Self::replica_set(1))).await {
+            Ok(cluster) => cluster,
+            Err(error) => panic!("the shared replica set did not start: {error}"),
+        }
+    }
+
+    pub(super) async fn start(spec: ClusterBuilder) -> Result<Self> {
+        let servers = Arc::new(setup::deploy(spec).await?);
+        let layout = &servers.layout;
+        let relay = layout
+            .spec
+            .partitionable
+            .then(|| Proxy::in_front_of(layout));
+        let relay = relay.transpose()?;
+        let uri = match &relay {
+            Some(relay) => relay.uri().to_owned(),
+            None => layout.uri(layout.entry_points().map(|node| node.port)),
+        };
+        Ok(Self {
+            relay,
+            servers,
+            uri,
+        })
+    }
+
+    /// The connection string. It always has an option, so more can be appended after `&`.
+    pub fn uri(&self) -> &str {
+        &self.uri
+    }
+
+    /// A new client, which belongs to the calling runtime.
+    pub async fn client(&self) -> Client {
+        connect(&self.uri).await
+    }
+
+    /// A connection string for one node alone, whatever its state.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such node.
+    pub fn direct_uri(&self, node: usize) -> Result<String, Error> {
+        self.check(node)?;
+        Ok(self.layout().direct_uri(node))
+    }
+
+    /// A new client for one node alone, to set a failpoint on it for example.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such node.
+    pub async fn direct_client(&self, node: usize) -> Result<Client, Error> {
+        Ok(connect(&self.direct_uri(node)?).await)
+    }
+
+    /// How many nodes there are, running or not.
+    pub fn nodes(&self) -> usize {
+        self.layout().nodes.len()
+    }
+
+    /// The back end in use.
+    pub fn backend(&self) -> Backend {
+        self.servers.host.backend()
+    }
+
+    /// Waits for a primary among the nodes that are not killed, paused or isolated.
+    ///
+    /// # Errors
+    ///
+    /// If this is not a replica set, or there is no primary two minutes after an election was due.
+    pub async fn primary(&self) -> Result<usize, Error> {
+        self.run(|servers| async move { servers.primary().await })
+            .await
+    }
+
+    /// Makes the primary step down, and returns the next. A lone node is elected again.
+    ///
+    /// # Errors
+    ///
+    /// As for [`primary`](Self::primary), or if no secondary can take over.
+    pub async fn step_down(&self) -> Result<usize, Error> {
+        self.run(|servers| async move { servers.step_down().await })
+            .await
+    }
+
+    /// Ends a node with `SIGKILL`, and keeps its data. Does nothing to one that is down.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such node, or the back end fails.
+    pub async fn kill(&self, node: usize) -> Result<(), Error> {
+        self.check(node)?;
+        self.run(|servers| async move { servers.kill(node).await })
+            .await
+    }
+
+    /// Starts a node again on its data and port, killing it first if it is running. Returns once it
+    /// answers, which may be before it has caught up or there is a primary.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such node, or it fails to start.
+    pub async fn restart(&self, node: usize) -> Result<(), Error> {
+        self.check(node)?;
+        self.run(|servers| async move { servers.restart(node).await })
+            .await
+    }
+
+    /// Freezes a node. Its connections stay open and nothing answers on them.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such node, or it is down.
+    pub async fn pause(&self, node: usize) -> Result<(), Error> {
+        self.set_paused(node, true).await
+    }
+
+    /// Lets a paused node go on. Does nothing to any other.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such node, or the back end fails.
+    pub async fn resume(&self, node: usize) -> Result<(), Error> {
+        self.set_paused(node, false).await
+    }
+
+    /// Cuts the network between a node and the other members. Clients still reach it.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such node, the cluster is not
+    /// [`partitionable`](ClusterBuilder::partitionable), or it runs on the process back end.
+    pub async fn isolate(&self, node: usize) -> Result<(), Error> {
+        self.set_isolated(node, true).await
+    }
+
+    /// Connects an isolated node to the other members again. Does nothing to any other.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such node, or the back end fails.
+    pub async fn heal(&self, node: usize) -> Result<(), Error> {
+        self.set_isolated(node, false).await
+    }
+
+    pub(super) fn layout(&self) -> &Layout {
+        &self.servers.layout
+    }
+
+    async fn set_paused(&self, node: usize, paused: bool) -> Result<()> {
+        self.check(node)?;
+        self.run(|servers| async move { servers.set_paused(node, paused).await })
+            .await
+    }
+
+    async fn set_isolated(&self, node: usize, isolated: bool) -> Result<()> {
+        self.check(node)?;
+        self.run(|servers| async move { servers.set_isolated(node, isolated).await })
+            .await
+    }
+
+    async fn run<F>(&self, work: impl FnOnce(Arc<Deployment>) -> F) -> F::Output
+    where
+        F: Future<Output: Send> + Send + 'static,
+    {
+        background::run(work(Arc::clone(&self.servers))).await
+    }
+
+    fn check(&self, node: usize) -> Result<()> {
+        let last = self.nodes() - 1;
+        if node > last {
+            return Err(Error::new(format!(
+                "there is no node {node}: this cluster's nodes are 0 to {last}"
+            )));
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        self.relay = None;
+        // An abandoned `primary()` may hold the deployment for a while yet.
+        self.servers.host.remove();
+    }
+}
+
+impl fmt::Debug for Cluster {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Cluster")
+            .field("id", &self.layout().id)
+            .field("topology", &self.layout().spec.topology)
+            .field("backend", &self.backend())
+            .finish_non_exhaustive()
+    }
+}
+
+pub(super) async fn connect(uri: &str) -> Client {
+    Client::with_uri_str(uri)
+        .await
+        .expect("a URI made of loopback addresses is valid")
+}

@@ -1,0 +1,218 @@
+//! The running servers of a cluster: their state, and waiting for it to change.
+
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use mongodb::Client;
+use mongodb::bson::{Document, doc};
+use mongodb::options::{AuthMechanism, ClientOptions, Credential};
+use tokio::sync::Mutex;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::error::{Context, Error, Result};
+use super::host::Host;
+use super::layout::{Layout, Role};
+use super::wire;
+
+/// Generous, since a test suite may start many servers at once on few cores.
+const PATIENCE: Duration = Duration::from_secs(120);
+const POLL: Duration = Duration::from_millis(40);
+const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+struct NodeState {
+    /// Held while the node is being changed.
+    changing: Mutex<()>,
+    killed: AtomicBool,
+    paused: AtomicBool,
+    isolated: AtomicBool,
+}
+
+pub(super) struct Deployment {
+    // Dropped before the layout, which holds the claims on its ports.
+    pub host: Host,
+    pub layout: Layout,
+    states: Vec<NodeState>,
+}
+
+impl Deployment {
+    pub fn new(host: Host, layout: Layout) -> Self {
+        let states = layout.nodes.iter().map(|_| NodeState::default()).collect();
+        Self {
+            host,
+            layout,
+            states,
+        }
+    }
+
+    /// Starts a node that is not running, and waits until it answers.
+    pub async fn launch(&self, node: usize) -> Result<()> {
+        self.host.launch(&self.layout, node).await?;
+        self.wait_until(node, "answer", || async {
+            self.hello(node).await.is_some()
+        })
+        .await
+    }
+
+    pub async fn kill(&self, node: usize) -> Result<()> {
+        let state = &self.states[node];
+        let _changing = state.changing.lock().await;
+        self.host.kill(node).await?;
+        state.killed.store(true, SeqCst);
+        state.paused.store(false, SeqCst);
+        Ok(())
+    }
+
+    pub async fn restart(&self, node: usize) -> Result<()> {
+        let state = &self.states[node];
+        let _changing = state.changing.lock().await;
+        self.host.kill(node).await?;
+        state.paused.store(false, SeqCst);
+        let launched = self.launch(node).await;
+        state.killed.store(launched.is_err(), SeqCst);
+        launched
+    }
+
+    pub async fn set_paused(&self, node: usize, paused: bool) -> Result<()> {
+        let state = &self.states[node];
+        let _changing = state.changing.lock().await;
+        if state.paused.load(SeqCst) == paused {
+            return Ok(());
+        }
+        if state.killed.load(SeqCst) {
+            return Err(Error::new(format!(
+                "node {node} was killed: restart it before pausing it"
+            )));
+        }
+        self.host.set_paused(node, paused).await?;
+        state.paused.store(paused, SeqCst);
+        Ok(())
+    }
+
+    pub async fn set_isolated(&self, node: usize, isolated: bool) -> Result<()> {
+        let state = &self.states[node];
+        let _changing = state.changing.lock().await;
+        if state.isolated.load(SeqCst) != isolated {
+            self.host.set_isolated(&self.layout, node, isolated).await?;
+            state.isolated.store(isolated, SeqCst);
+        }
+        Ok(())
+    }
+
+    pub async fn primary(&self) -> Result<usize> {
+        let members = self.layout.with_role(Role::Member);
+        if members.is_empty() {
+            return Err(Error::new("only a replica set has a primary"));
+        }
+        let deadline = Instant::now() + PATIENCE + self.layout.spec.election_timeout;
+        while Instant::now() < deadline {
+            let claims = join_all(members.iter().map(|&node| self.is_primary(node))).await;
+            // Two claims mean that a deposed primary has yet to find out.
+            let mut claimants = members.iter().zip(claims).filter(|(_, claims)| *claims);
+            if let (Some((&node, _)), None) = (claimants.next(), claimants.next()) {
+                return Ok(node);
+            }
+            sleep(POLL).await;
+        }
+        Err(Error::new(
+            "no primary was elected: a majority of the nodes must be running and connected",
+        ))
+    }
+
+    pub async fn step_down(&self) -> Result<usize> {
+        let old = self.primary().await?;
+        let command = match self.layout.nodes.len() {
+            1 => doc! { "replSetStepDown": 1, "force": true },
+            // Unforced, the primary hands over at once instead of leaving it to the timeout.
+            _ => doc! { "replSetStepDown": 30, "secondaryCatchUpPeriodSecs": 20 },
+        };
+        self.command(old, command).await?;
+        let new = self.primary().await?;
+        if new != old {
+            // Lets it stand again at once, so that it can take over at the next fault.
+            self.command(old, doc! { "replSetFreeze": 0 }).await?;
+        }
+        Ok(new)
+    }
+
+    pub async fn is_primary(&self, node: usize) -> bool {
+        let state = &self.states[node];
+        let faults = [&state.killed, &state.paused, &state.isolated];
+        !faults.iter().any(|fault| fault.load(SeqCst)) && self.says(node, "isWritablePrimary").await
+    }
+
+    /// Whether the node's hello has `flag` set.
+    pub async fn says(&self, node: usize, flag: &str) -> bool {
+        let hello = self.hello(node).await;
+        hello.is_some_and(|hello| hello.get_bool(flag).unwrap_or(false))
+    }
+
+    async fn hello(&self, node: usize) -> Option<Document> {
+        let hello = wire::hello(self.layout.nodes[node].port);
+        timeout(HELLO_TIMEOUT, hello).await.ok()?
+    }
+
+    /// Polls `reached`, and fails with the node's log if the node exits or takes too long.
+    pub async fn wait_until<F>(
+        &self,
+        node: usize,
+        goal: &str,
+        reached: impl Fn() -> F,
+    ) -> Result<()>
+    where
+        F: Future<Output = bool>,
+    {
+        let deadline = Instant::now() + PATIENCE;
+        for round in 1u32.. {
+            if reached().await {
+                break;
+            }
+            // Asking the Docker engine costs far more than a hello.
+            let problem = if round % 10 == 0 && !self.host.is_running(node).await {
+                format!("exited before it could {goal}")
+            } else if Instant::now() > deadline {
+                format!("did not {goal} within {PATIENCE:?}")
+            } else {
+                sleep(POLL).await;
+                continue;
+            };
+            let program = self.layout.nodes[node].program();
+            let log = self.host.log_tail(node).await;
+            return Err(Error::new(format!(
+                "node {node} ({program}) {problem}. Its log ends:\n{log}"
+            )));
+        }
+        Ok(())
+    }
+
+    /// Runs an administrative command on one node.
+    pub async fn command(&self, node: usize, command: Document) -> Result<()> {
+        let name = command.keys().next().cloned().unwrap_or_default();
+        let action = format!("run {name} on node {node}");
+        let client = self.system_client(node).await.or_could_not(&action)?;
+        let admin = client.database("admin");
+        let reply = timeout(PATIENCE, admin.run_command(command)).await;
+        client.shutdown().immediate(true).await;
+        let reply = reply.or_could_not(&action)?.or_could_not(&action)?;
+        match reply.get("writeConcernError") {
+            Some(error) => Err(error).or_could_not(&action),
+            None => Ok(()),
+        }
+    }
+
+    /// Logs in as a fellow member. The localhost exception, the usual way to a server with no
+    /// users, does not apply to connections from outside a container.
+    async fn system_client(&self, node: usize) -> mongodb::error::Result<Client> {
+        let mut options = ClientOptions::parse(self.layout.direct_uri(node)).await?;
+        options.credential = self.layout.secret.clone().map(|key| {
+            Credential::builder()
+                .username("__system".to_owned())
+                .source("local".to_owned())
+                .password(key)
+                .mechanism(AuthMechanism::ScramSha256)
+                .build()
+        });
+        Client::with_options(options)
+    }
+}

@@ -1,0 +1,53 @@
+//! What the environment says about test servers.
+
+use std::env;
+use std::path::PathBuf;
+
+use super::error::{Error, Result};
+use super::host::Backend;
+
+pub(super) fn backend() -> Result<Option<Backend>> {
+    let Some(value) = text("MONGO_TXN_BACKEND") else {
+        return Ok(None);
+    };
+    match value.to_lowercase().as_str() {
+        "docker" => Ok(Some(Backend::Docker)),
+        "process" => Ok(Some(Backend::Process)),
+        _ => Err(Error::new(format!(
+            "MONGO_TXN_BACKEND is {value:?}: set it to `docker` or `process`, or unset it"
+        ))),
+    }
+}
+
+pub(super) fn server_version() -> Result<Option<String>> {
+    let Some(value) = text("MONGO_TXN_SERVER_VERSION") else {
+        return Ok(None);
+    };
+    let is_number = |part: &str| !part.is_empty() && part.bytes().all(|b| b.is_ascii_digit());
+    if matches!(value.split('.').count(), 2 | 3) && value.split('.').all(is_number) {
+        return Ok(Some(value));
+    }
+    Err(Error::new(format!(
+        "MONGO_TXN_SERVER_VERSION is {value:?}: set it to a version such as 8.0 or 8.0.23, or unset it"
+    )))
+}
+
+pub(super) fn cache_dir() -> Result<PathBuf> {
+    env::var_os("XDG_CACHE_HOME")
+        .map(PathBuf::from)
+        .filter(|path| path.is_absolute())
+        .or_else(|| Some(env::home_dir()?.join(".cache")))
+        .map(|path| path.join("mongo-txn"))
+        .ok_or_else(|| Error::new("there is no folder to cache MongoDB in: set XDG_CACHE_HOME"))
+}
+
+pub(super) fn find_on_path(program: &str) -> Option<PathBuf> {
+    env::split_paths(&env::var_os("PATH")?)
+        .map(|dir| dir.join(program))
+        .find(|path| path.is_file())
+}
+
+fn text(name: &str) -> Option<String> {
+    let value = env::var_os(name)?.to_string_lossy().trim().to_owned();
+    (!value.is_empty()).then_some(value)
+}

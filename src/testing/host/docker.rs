@@ -1,0 +1,239 @@
+//! Servers in containers.
+//!
+//! Members must know each other by the addresses that clients use. So they share one network
+//! namespace, in which each is `127.0.0.1:PORT` just as it is on the host. A partitionable cluster
+//! instead has two networks: clients come in by the default bridge, and members talk over a private
+//! one from which each can be unplugged.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use testcontainers::bollard::Docker;
+use testcontainers::bollard::models::{
+    EndpointSettings, HostConfig, NetworkConnectRequest, NetworkCreateRequest,
+    NetworkDisconnectRequest, PortBinding,
+};
+use testcontainers::bollard::query_parameters::LogsOptionsBuilder;
+use testcontainers::core::Host;
+use testcontainers::core::client::docker_client_instance;
+use testcontainers::runners::AsyncRunner;
+use testcontainers::{ContainerAsync, ContainerRequest, CopyTargetOptions, GenericImage, ImageExt};
+use tokio::time::timeout;
+
+use super::image;
+use super::watchdog::Watchdog;
+use crate::testing::error::{Context, Error, Result};
+use crate::testing::layout::{Layout, Node};
+use crate::testing::{background, env};
+
+const LABEL: &str = "mongo-txn.cluster";
+/// A volume in both images, so that data stays off the storage driver.
+const DATA_DIR: &str = "/data/db";
+const KEY_FILE: &str = "/mongo.key";
+const ENGINE_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Connects to the engine, if there is one that this back end can use.
+pub(super) async fn engine() -> Result<Docker> {
+    let action = "use Docker (start its engine, or set MONGO_TXN_BACKEND=process)";
+    env::find_on_path("docker")
+        .ok_or("the clean-up needs the `docker` command, which is not on PATH")
+        .or_could_not(action)?;
+    let docker = docker_client_instance().await.or_could_not(action)?;
+    let answer = timeout(ENGINE_TIMEOUT, docker.ping()).await;
+    answer.or_could_not(action)?.or_could_not(action)?;
+    Ok(docker)
+}
+
+pub(crate) struct Containers {
+    docker: Docker,
+    image: GenericImage,
+    cluster_id: String,
+    /// By name. Dropping one needs a runtime.
+    started: Mutex<HashMap<String, ContainerAsync<GenericImage>>>,
+    watchdog: Watchdog,
+}
+
+impl Containers {
+    pub async fn prepare(version: Option<String>, layout: &Layout) -> Result<Self> {
+        let docker = engine().await?;
+        let host = Self {
+            image: image::obtain(&docker, version).await?,
+            docker,
+            cluster_id: layout.id.clone(),
+            started: Mutex::default(),
+            watchdog: Watchdog::for_containers(&format!("{LABEL}={}", layout.id))?,
+        };
+        if layout.spec.partitionable {
+            host.create_private_network().await?;
+        } else if layout.nodes.len() > 1 {
+            // The namespace needs an owner that is never killed.
+            let holder = host.publishing("sleep", &layout.nodes);
+            host.start(host.holder_name(), holder.with_cmd(["infinity"]))
+                .await?;
+        }
+        Ok(host)
+    }
+
+    pub async fn launch(&self, layout: &Layout, node: usize) -> Result<()> {
+        let name = self.name(node);
+        if self.started().contains_key(&name) {
+            let started = self.docker.start_container(&name, None).await;
+            return started.or_could_not(format!("start {name} again"));
+        }
+        let server = &layout.nodes[node];
+        let mut request = if layout.spec.partitionable || layout.nodes.len() == 1 {
+            self.publishing(server.program(), &layout.nodes[node..=node])
+        } else {
+            let image = self.image.clone().with_entrypoint(server.program());
+            let mode = format!("container:{}", self.holder_name());
+            image.with_host_config_modifier(move |config| {
+                config.network_mode = Some(mode.clone());
+                config.publish_all_ports = Some(false);
+            })
+        };
+        if layout.spec.partitionable {
+            // It must recognise its own name even while it is unplugged.
+            let loopback = Host::Addr(IpAddr::V4(Ipv4Addr::LOCALHOST));
+            request = request.with_host(&server.name, loopback);
+        }
+        if let Some(key) = &layout.secret {
+            let target = CopyTargetOptions::new(KEY_FILE).with_mode(0o600);
+            request = request.with_copy_to(target, key.clone().into_bytes());
+        }
+        let args = layout.args(node, "0.0.0.0", DATA_DIR, KEY_FILE);
+        self.start(name, request.with_cmd(args)).await?;
+        if layout.spec.partitionable {
+            self.set_isolated(layout, node, false).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn kill(&self, node: usize) -> Result<()> {
+        match self.docker.kill_container(&self.name(node), None).await {
+            Err(error) if self.is_running(node).await => {
+                Err(error).or_could_not(format!("kill node {node}"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub async fn set_paused(&self, node: usize, paused: bool) -> Result<()> {
+        let name = self.name(node);
+        let changed = match paused {
+            true => self.docker.pause_container(&name).await,
+            false => self.docker.unpause_container(&name).await,
+        };
+        changed.or_could_not(format!("pause or resume node {node}"))
+    }
+
+    pub async fn set_isolated(&self, layout: &Layout, node: usize, isolated: bool) -> Result<()> {
+        if !layout.spec.partitionable {
+            return Err(Error::new(
+                "this cluster's nodes share a network: build it with `partitionable()`",
+            ));
+        }
+        let (network, container) = (&self.cluster_id, self.name(node));
+        let changed = if isolated {
+            let force = Some(true);
+            let request = NetworkDisconnectRequest { container, force };
+            self.docker.disconnect_network(network, request).await
+        } else {
+            let endpoint_config = Some(EndpointSettings {
+                aliases: Some(vec![layout.nodes[node].name.clone()]),
+                ..Default::default()
+            });
+            let request = NetworkConnectRequest {
+                container,
+                endpoint_config,
+            };
+            self.docker.connect_network(network, request).await
+        };
+        changed.or_could_not(format!("change the network of node {node}"))
+    }
+
+    /// An engine that is too busy to say is no sign of an exit.
+    pub async fn is_running(&self, node: usize) -> bool {
+        match self.docker.inspect_container(&self.name(node), None).await {
+            Ok(container) => container.state.and_then(|state| state.running) == Some(true),
+            Err(_) => !self.started().is_empty(),
+        }
+    }
+
+    pub async fn log(&self, node: usize) -> Vec<u8> {
+        let options = LogsOptionsBuilder::new().stdout(true).stderr(true);
+        let options = options.tail("500").build();
+        let mut chunks = self.docker.logs(&self.name(node), Some(options));
+        let mut log = Vec::new();
+        while let Some(Ok(chunk)) = chunks.next().await {
+            log.extend(chunk.into_bytes());
+        }
+        log
+    }
+
+    /// Goes by the label, which also covers a container that was created but failed to start.
+    pub fn remove(&self) {
+        self.watchdog.remove_now();
+        for (_, container) in self.started().drain() {
+            background::spawn(container.rm());
+        }
+    }
+
+    /// A container with its own network namespace, which publishes the ports of `nodes`.
+    fn publishing(&self, program: &str, nodes: &[Node]) -> ContainerRequest<GenericImage> {
+        let ports: Vec<_> = nodes.iter().map(|node| node.port).collect();
+        let image = self.image.clone().with_entrypoint(program);
+        let expose = |image: GenericImage, &port: &u16| image.with_exposed_port(port.into());
+        let image = ports.iter().fold(image, expose);
+        image.with_host_config_modifier(move |config| publish_on_loopback(config, &ports))
+    }
+
+    async fn start(&self, name: String, request: ContainerRequest<GenericImage>) -> Result<()> {
+        let request = request.with_container_name(&name);
+        let container = request.with_label(LABEL, &self.cluster_id).start().await;
+        let container = container.or_could_not(format!("start the container {name}"))?;
+        self.started().insert(name, container);
+        Ok(())
+    }
+
+    async fn create_private_network(&self) -> Result<()> {
+        let request = NetworkCreateRequest {
+            name: self.cluster_id.clone(),
+            internal: Some(true),
+            labels: Some([(LABEL.to_owned(), self.cluster_id.clone())].into()),
+            ..Default::default()
+        };
+        let created = self.docker.create_network(request).await;
+        created.map(drop).or_could_not("create a Docker network")
+    }
+
+    fn name(&self, node: usize) -> String {
+        format!("{}-node{node}", self.cluster_id)
+    }
+
+    fn holder_name(&self) -> String {
+        format!("{}-network", self.cluster_id)
+    }
+
+    fn started(&self) -> MutexGuard<'_, HashMap<String, ContainerAsync<GenericImage>>> {
+        self.started.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// `testcontainers` alone would publish on every interface.
+fn publish_on_loopback(config: &mut HostConfig, ports: &[u16]) {
+    let binding = |port: &u16| {
+        let binding = PortBinding {
+            host_ip: Some(Ipv4Addr::LOCALHOST.to_string()),
+            host_port: Some(port.to_string()),
+        };
+        (format!("{port}/tcp"), Some(vec![binding]))
+    };
+    config.publish_all_ports = Some(false);
+    config.port_bindings = Some(ports.iter().map(binding).collect());
+    // An unplugged member's name must fail at once, not be looked up outside the engine.
+    config.dns = Some(vec![Ipv4Addr::LOCALHOST.to_string()]);
+    config.dns_search = Some(vec![".".to_owned()]);
+}

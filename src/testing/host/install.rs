@@ -1,0 +1,120 @@
+//! Finds `mongod` and `mongos` on this machine, or installs them from conda-forge.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use super::DEFAULT_VERSION;
+use crate::testing::error::{Context, Error, Result};
+use crate::testing::{background, env};
+
+/// Where the server's programs will come from.
+pub(super) struct Source {
+    pub version: String,
+    on_path: Option<PathBuf>,
+}
+
+impl Source {
+    /// Prefers the `mongod` on `PATH`, unless another version was asked for.
+    pub async fn choose(requested: Option<String>) -> Self {
+        let is_wanted = |found: &Self| {
+            let wanted = requested.as_ref().unwrap_or(&found.version);
+            format!("{}.", found.version).starts_with(&format!("{wanted}."))
+        };
+        let found = background::blocking(Self::on_path).await.filter(is_wanted);
+        found.unwrap_or_else(|| Self {
+            version: requested.unwrap_or_else(|| DEFAULT_VERSION.to_owned()),
+            on_path: None,
+        })
+    }
+
+    fn on_path() -> Option<Self> {
+        let mongod = env::find_on_path("mongod")?.canonicalize().ok()?;
+        let output = Command::new(&mongod).arg("--version").output().ok()?;
+        let output = String::from_utf8(output.stdout).ok()?;
+        let (_, version) = output.split_once("db version v")?;
+        Some(Self {
+            version: version.split_whitespace().next()?.to_owned(),
+            on_path: Some(mongod.parent()?.to_owned()),
+        })
+    }
+
+    /// The folder that holds the programs, after installing them if need be.
+    pub async fn bin_dir(self) -> Result<PathBuf> {
+        match self.on_path {
+            Some(dir) => Ok(dir),
+            None => background::blocking(move || cached(&self.version)).await,
+        }
+    }
+}
+
+fn cached(version: &str) -> Result<PathBuf> {
+    let name = format!("mongodb-{version}");
+    let prefix = env::cache_dir()?.join(&name);
+    let bin_dir = prefix.join("bin");
+    let is_installed = || bin_dir.join("mongod").is_file();
+    if !is_installed() {
+        let lock = lock(&name)?;
+        if !is_installed() {
+            install(version, &prefix, &lock)?;
+        }
+    }
+    Ok(bin_dir)
+}
+
+/// Installs beside `prefix` and then renames, so that an interrupted install is never used.
+fn install(version: &str, prefix: &Path, lock: &File) -> Result<()> {
+    let installers = ["micromamba", "mamba", "conda"];
+    let installer = installers.into_iter().find_map(env::find_on_path);
+    let installer = installer.ok_or_else(|| {
+        Error::new(format!(
+            "MongoDB {version} is needed and was not found. Put its `mongod` on PATH, or install \
+             micromamba, mamba or conda to have it fetched, or use a Docker engine that can pull \
+             `mongo:{version}`"
+        ))
+    })?;
+    let action = format!("install MongoDB {version} into {}", prefix.display());
+    let partial = prefix.with_added_extension("partial");
+    for leftover in [&partial, prefix].into_iter().filter(|dir| dir.exists()) {
+        fs::remove_dir_all(leftover).or_could_not(&action)?;
+    }
+    report(&format!("about to {action}, once"));
+    let status = Command::new(&installer)
+        .args(["create", "--yes", "--override-channels"])
+        .args(["--channel", "conda-forge", "--prefix"])
+        .arg(&partial)
+        .arg(format!("mongodb={version}"))
+        // The installer then holds the lock too, in case it outlives this process.
+        .stdin(lock.try_clone().or_could_not(&action)?)
+        .stdout(io::stderr())
+        .status()
+        .or_could_not(&action)?;
+    if !status.success() {
+        return Err(Error::new(format!(
+            "could not {action}: {} failed ({status}), for the reason it printed. Check the \
+             network, and that conda-forge has the version in MONGO_TXN_SERVER_VERSION",
+            installer.display()
+        )));
+    }
+    fs::rename(&partial, prefix).or_could_not(&action)
+}
+
+/// Blocks until no other thread or process is preparing `name`, and holds them off until dropped.
+pub(super) fn lock(name: &str) -> Result<File> {
+    let dir = env::cache_dir()?;
+    let lock = || {
+        fs::create_dir_all(&dir)?;
+        let file = File::create(dir.join(format!("{name}.lock")))?;
+        file.lock().map(|()| file)
+    };
+    lock().or_could_not(format!(
+        "write to {} (XDG_CACHE_HOME moves it)",
+        dir.display()
+    ))
+}
+
+/// Announces slow one-time work. The test harness would hide `eprintln!`.
+pub(super) fn report(progress: &str) {
+    let _ = writeln!(io::stderr(), "mongo-txn: {progress}");
+}

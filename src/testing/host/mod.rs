@@ -1,0 +1,131 @@
+//! Where servers run: in containers or as processes.
+
+mod docker;
+mod image;
+mod install;
+mod process;
+mod watchdog;
+
+use super::env;
+use super::error::{Error, Result};
+use super::layout::Layout;
+use docker::Containers;
+use process::Processes;
+
+const DEFAULT_VERSION: &str = "8.0";
+const LOG_TAIL_LINES: usize = 20;
+
+/// How a cluster's servers are run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Backend {
+    /// One container for each server, on a local Docker engine.
+    Docker,
+    /// One child process for each server.
+    Process,
+}
+
+impl Backend {
+    pub(super) async fn choose(chosen: Option<Self>) -> Result<Self> {
+        match chosen.or(env::backend()?) {
+            Some(backend) => Ok(backend),
+            None if docker::engine().await.is_ok() => Ok(Self::Docker),
+            None => Ok(Self::Process),
+        }
+    }
+}
+
+pub(super) enum Host {
+    Docker(Box<Containers>),
+    Process(Processes),
+}
+
+impl Host {
+    /// Gets the server's programs and whatever the nodes share, but starts no node.
+    pub async fn prepare(
+        backend: Backend,
+        version: Option<String>,
+        layout: &Layout,
+    ) -> Result<Self> {
+        Ok(match backend {
+            Backend::Docker => Self::Docker(Box::new(Containers::prepare(version, layout).await?)),
+            Backend::Process => Self::Process(Processes::prepare(version, layout).await?),
+        })
+    }
+
+    pub fn backend(&self) -> Backend {
+        match self {
+            Self::Docker(_) => Backend::Docker,
+            Self::Process(_) => Backend::Process,
+        }
+    }
+
+    /// Starts a node that is not running, on the data it had if it ran before.
+    pub async fn launch(&self, layout: &Layout, node: usize) -> Result<()> {
+        match self {
+            Self::Docker(host) => host.launch(layout, node).await,
+            Self::Process(host) => host.launch(layout, node),
+        }
+    }
+
+    /// Returns once the node is down, which it may be already.
+    pub async fn kill(&self, node: usize) -> Result<()> {
+        match self {
+            Self::Docker(host) => host.kill(node).await,
+            Self::Process(host) => host.kill(node),
+        }
+    }
+
+    pub async fn set_paused(&self, node: usize, paused: bool) -> Result<()> {
+        match self {
+            Self::Docker(host) => host.set_paused(node, paused).await,
+            Self::Process(host) => host.set_paused(node, paused),
+        }
+    }
+
+    pub async fn set_isolated(&self, layout: &Layout, node: usize, isolated: bool) -> Result<()> {
+        match self {
+            Self::Docker(host) => host.set_isolated(layout, node, isolated).await,
+            Self::Process(_) => Err(Error::new(
+                "the process back end cannot partition the network: use the Docker back end, \
+                 or `pause` the node instead",
+            )),
+        }
+    }
+
+    pub async fn is_running(&self, node: usize) -> bool {
+        match self {
+            Self::Docker(host) => host.is_running(node).await,
+            Self::Process(host) => host.is_running(node),
+        }
+    }
+
+    /// The last lines of a node's log, after any earlier errors: a failing server logs its cause
+    /// first and then a long shutdown.
+    pub async fn log_tail(&self, node: usize) -> String {
+        let log = match self {
+            Self::Docker(host) => host.log(node).await,
+            Self::Process(host) => host.log(node),
+        };
+        let log = String::from_utf8_lossy(&log);
+        let lines: Vec<_> = log.lines().collect();
+        let (earlier, tail) = lines.split_at(lines.len().saturating_sub(LOG_TAIL_LINES));
+        let is_error = |line: &&&str| line.contains(r#""s":"E""#) || line.contains(r#""s":"F""#);
+        let errors = earlier.iter().filter(is_error).take(LOG_TAIL_LINES);
+        errors.chain(tail).copied().collect::<Vec<_>>().join("\n")
+    }
+
+    /// Removes the servers and their data now, as dropping the host would.
+    pub fn remove(&self) {
+        match self {
+            Self::Docker(host) => host.remove(),
+            Self::Process(host) => host.remove(),
+        }
+    }
+}
+
+impl Drop for Host {
+    fn drop(&mut self) {
+        self.remove();
+    }
+}
