@@ -94,7 +94,7 @@ impl Deployment {
         let state = &self.states[node];
         let _changing = state.changing.lock().await;
         if state.isolated.load(SeqCst) != isolated {
-            self.host.set_isolated(&self.layout, node, isolated).await?;
+            self.host.set_isolated(node, isolated).await?;
             state.isolated.store(isolated, SeqCst);
         }
         Ok(())
@@ -205,6 +205,10 @@ impl Deployment {
     /// users, does not apply to connections from outside a container.
     async fn system_client(&self, node: usize) -> mongodb::error::Result<Client> {
         let mut options = ClientOptions::parse(self.layout.direct_uri(node)).await?;
+        if self.layout.nodes[node].role == Role::Router {
+            // A router refuses that login, and has the config server's root user instead.
+            return Client::with_options(options);
+        }
         options.credential = self.layout.secret.clone().map(|key| {
             Credential::builder()
                 .username("__system".to_owned())

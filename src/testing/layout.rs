@@ -145,6 +145,15 @@ impl Layout {
             // The lowest allowed: logging in is slow in a debug build.
             parameters.insert("scramSHA256IterationCount", "5000");
         }
+        if role == Role::Member {
+            // By default a secondary waits up to a minute for a source that has gone silent, and
+            // meanwhile the new primary has no majority for its writes.
+            parameters.extend([
+                ("oplogInitialFindMaxSeconds", "2"),
+                ("oplogNetworkTimeoutBufferSeconds", "1"),
+                ("oplogFetcherSteadyStateMaxFetcherRestarts", "0"),
+            ]);
+        }
         if role == Role::Router {
             let config = self.nodes[self.with_role(Role::Config)[0]].address();
             args.push(format!("--configdb={CONFIG_SET}/{config}"));

@@ -79,6 +79,7 @@ fn set_config(layout: &Layout, name: &str, role: Role) -> Document {
         "settings": {
             "electionTimeoutMillis": layout.spec.election_timeout.as_millis() as i32,
             "heartbeatIntervalMillis": 200,
+            "heartbeatTimeoutSecs": layout.spec.election_timeout.as_secs().clamp(2, 10) as i32,
             "catchUpTimeoutMillis": 0,
         },
     }

@@ -6,16 +6,13 @@
 //! one from which each can be unplugged.
 
 use std::collections::HashMap;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::Ipv4Addr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use futures_util::StreamExt;
 use testcontainers::bollard::Docker;
-use testcontainers::bollard::models::{
-    EndpointSettings, HostConfig, NetworkConnectRequest, NetworkCreateRequest,
-    NetworkDisconnectRequest, PortBinding,
-};
+use testcontainers::bollard::models::{HostConfig, PortBinding};
 use testcontainers::bollard::query_parameters::LogsOptionsBuilder;
 use testcontainers::core::Host;
 use testcontainers::core::client::docker_client_instance;
@@ -24,12 +21,13 @@ use testcontainers::{ContainerAsync, ContainerRequest, CopyTargetOptions, Generi
 use tokio::time::timeout;
 
 use super::image;
+use super::network::Network;
 use super::watchdog::Watchdog;
 use crate::testing::error::{Context, Error, Result};
 use crate::testing::layout::{Layout, Node};
 use crate::testing::{background, env};
 
-const LABEL: &str = "mongo-txn.cluster";
+pub(super) const LABEL: &str = "mongo-txn.cluster";
 /// A volume in both images, so that data stays off the storage driver.
 const DATA_DIR: &str = "/data/db";
 const KEY_FILE: &str = "/mongo.key";
@@ -51,6 +49,8 @@ pub(crate) struct Containers {
     docker: Docker,
     image: GenericImage,
     cluster_id: String,
+    /// Only in a partitionable cluster.
+    network: Option<Network>,
     /// By name. Dropping one needs a runtime.
     started: Mutex<HashMap<String, ContainerAsync<GenericImage>>>,
     watchdog: Watchdog,
@@ -59,15 +59,16 @@ pub(crate) struct Containers {
 impl Containers {
     pub async fn prepare(version: Option<String>, layout: &Layout) -> Result<Self> {
         let docker = engine().await?;
-        let host = Self {
+        let mut host = Self {
             image: image::obtain(&docker, version).await?,
             docker,
             cluster_id: layout.id.clone(),
+            network: None,
             started: Mutex::default(),
             watchdog: Watchdog::for_containers(&format!("{LABEL}={}", layout.id))?,
         };
         if layout.spec.partitionable {
-            host.create_private_network().await?;
+            host.network = Some(Network::create(&host.docker, &layout.id).await?);
         } else if layout.nodes.len() > 1 {
             // The namespace needs an owner that is never killed.
             let holder = host.publishing("sleep", &layout.nodes);
@@ -94,10 +95,16 @@ impl Containers {
                 config.publish_all_ports = Some(false);
             })
         };
-        if layout.spec.partitionable {
-            // It must recognise its own name even while it is unplugged.
-            let loopback = Host::Addr(IpAddr::V4(Ipv4Addr::LOCALHOST));
-            request = request.with_host(&server.name, loopback);
+        if let Some(network) = &self.network {
+            // Not left to Docker's DNS, where an unplugged member's name stalls every look-up.
+            for (index, member) in layout.nodes.iter().enumerate() {
+                let address = match index == node {
+                    // A member must recognise itself even while it is unplugged.
+                    true => Ipv4Addr::LOCALHOST,
+                    false => network.address(index),
+                };
+                request = request.with_host(&member.name, Host::Addr(address.into()));
+            }
         }
         if let Some(key) = &layout.secret {
             let target = CopyTargetOptions::new(KEY_FILE).with_mode(0o600);
@@ -106,7 +113,7 @@ impl Containers {
         let args = layout.args(node, "0.0.0.0", DATA_DIR, KEY_FILE);
         self.start(name, request.with_cmd(args)).await?;
         if layout.spec.partitionable {
-            self.set_isolated(layout, node, false).await?;
+            self.set_isolated(node, false).await?;
         }
         Ok(())
     }
@@ -129,29 +136,14 @@ impl Containers {
         changed.or_could_not(format!("pause or resume node {node}"))
     }
 
-    pub async fn set_isolated(&self, layout: &Layout, node: usize, isolated: bool) -> Result<()> {
-        if !layout.spec.partitionable {
-            return Err(Error::new(
-                "this cluster's nodes share a network: build it with `partitionable()`",
-            ));
+    pub async fn set_isolated(&self, node: usize, isolated: bool) -> Result<()> {
+        let network = self.network.as_ref().ok_or_else(|| {
+            Error::new("this cluster's nodes share a network: build it with `partitionable()`")
+        })?;
+        match isolated {
+            true => network.unplug(self.name(node)).await,
+            false => network.plug(self.name(node), node).await,
         }
-        let (network, container) = (&self.cluster_id, self.name(node));
-        let changed = if isolated {
-            let force = Some(true);
-            let request = NetworkDisconnectRequest { container, force };
-            self.docker.disconnect_network(network, request).await
-        } else {
-            let endpoint_config = Some(EndpointSettings {
-                aliases: Some(vec![layout.nodes[node].name.clone()]),
-                ..Default::default()
-            });
-            let request = NetworkConnectRequest {
-                container,
-                endpoint_config,
-            };
-            self.docker.connect_network(network, request).await
-        };
-        changed.or_could_not(format!("change the network of node {node}"))
     }
 
     /// An engine that is too busy to say is no sign of an exit.
@@ -198,17 +190,6 @@ impl Containers {
         Ok(())
     }
 
-    async fn create_private_network(&self) -> Result<()> {
-        let request = NetworkCreateRequest {
-            name: self.cluster_id.clone(),
-            internal: Some(true),
-            labels: Some([(LABEL.to_owned(), self.cluster_id.clone())].into()),
-            ..Default::default()
-        };
-        let created = self.docker.create_network(request).await;
-        created.map(drop).or_could_not("create a Docker network")
-    }
-
     fn name(&self, node: usize) -> String {
         format!("{}-node{node}", self.cluster_id)
     }
@@ -233,7 +214,4 @@ fn publish_on_loopback(config: &mut HostConfig, ports: &[u16]) {
     };
     config.publish_all_ports = Some(false);
     config.port_bindings = Some(ports.iter().map(binding).collect());
-    // An unplugged member's name must fail at once, not be looked up outside the engine.
-    config.dns = Some(vec![Ipv4Addr::LOCALHOST.to_string()]);
-    config.dns_search = Some(vec![".".to_owned()]);
 }

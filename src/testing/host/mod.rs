@@ -3,6 +3,7 @@
 mod docker;
 mod image;
 mod install;
+mod network;
 mod process;
 mod watchdog;
 
@@ -83,9 +84,9 @@ impl Host {
         }
     }
 
-    pub async fn set_isolated(&self, layout: &Layout, node: usize, isolated: bool) -> Result<()> {
+    pub async fn set_isolated(&self, node: usize, isolated: bool) -> Result<()> {
         match self {
-            Self::Docker(host) => host.set_isolated(layout, node, isolated).await,
+            Self::Docker(host) => host.set_isolated(node, isolated).await,
             Self::Process(_) => Err(Error::new(
                 "the process back end cannot partition the network: use the Docker back end, \
                  or `pause` the node instead",

@@ -1,0 +1,47 @@
+# A three-node replica set for development, with no authentication:
+#   docker compose -f docker/compose.yaml up -d
+#   mongodb://127.0.0.1:27017,127.0.0.1:27018,127.0.0.1:27019/?replicaSet=rs0
+# MONGO_IMAGE picks another image.
+
+x-image: &image
+  image: ${MONGO_IMAGE:-mongo:8.0}
+
+# One network namespace for all, so that each member has the same address inside and on the host.
+x-inside: &inside
+  <<: *image
+  network_mode: service:network
+
+services:
+  network:
+    <<: *image
+    entrypoint: [sleep, infinity]
+    stop_signal: SIGKILL
+    ports:
+      - 127.0.0.1:27017-27019:27017-27019
+
+  node0:
+    <<: *inside
+    command: mongod --replSet rs0 --bind_ip_all --port 27017
+    volumes: [node0:/data/db]
+
+  node1:
+    <<: *inside
+    command: mongod --replSet rs0 --bind_ip_all --port 27018
+    volumes: [node1:/data/db]
+
+  node2:
+    <<: *inside
+    command: mongod --replSet rs0 --bind_ip_all --port 27019
+    volumes: [node2:/data/db]
+
+  # Exits with 0 once the set has a primary.
+  initiate:
+    <<: *inside
+    depends_on: [node0, node1, node2]
+    entrypoint: [bash, /initiate.sh, rs0, "27017", "27018", "27019"]
+    volumes: [./initiate.sh:/initiate.sh:ro]
+
+volumes:
+  node0:
+  node1:
+  node2:
