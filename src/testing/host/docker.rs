@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use testcontainers::bollard::Docker;
+use testcontainers::bollard::errors::Error as DockerError;
 use testcontainers::bollard::models::{HostConfig, PortBinding};
 use testcontainers::bollard::query_parameters::LogsOptionsBuilder;
 use testcontainers::core::Host;
@@ -45,14 +46,17 @@ pub(super) async fn engine() -> Result<Docker> {
     Ok(docker)
 }
 
+/// Containers by name. A name outlives its container, so that a restart that is still under way
+/// during the clean-up cannot create a new one.
+type Started = HashMap<String, Option<ContainerAsync<GenericImage>>>;
+
 pub(crate) struct Containers {
     docker: Docker,
     image: GenericImage,
     cluster_id: String,
     /// Only in a partitionable cluster.
     network: Option<Network>,
-    /// By name. Dropping one needs a runtime.
-    started: Mutex<HashMap<String, ContainerAsync<GenericImage>>>,
+    started: Mutex<Started>,
     watchdog: Watchdog,
 }
 
@@ -150,7 +154,8 @@ impl Containers {
     pub async fn is_running(&self, node: usize) -> bool {
         match self.docker.inspect_container(&self.name(node), None).await {
             Ok(container) => container.state.and_then(|state| state.running) == Some(true),
-            Err(_) => !self.started().is_empty(),
+            Err(DockerError::DockerResponseServerError { status_code, .. }) => status_code != 404,
+            Err(_) => true,
         }
     }
 
@@ -168,7 +173,8 @@ impl Containers {
     /// Goes by the label, which also covers a container that was created but failed to start.
     pub fn remove(&self) {
         self.watchdog.remove_now();
-        for (_, container) in self.started().drain() {
+        for container in self.started().values_mut().filter_map(Option::take) {
+            // It is gone already, but its handle can only be dropped on a runtime.
             background::spawn(container.rm());
         }
     }
@@ -186,7 +192,7 @@ impl Containers {
         let request = request.with_container_name(&name);
         let container = request.with_label(LABEL, &self.cluster_id).start().await;
         let container = container.or_could_not(format!("start the container {name}"))?;
-        self.started().insert(name, container);
+        self.started().insert(name, Some(container));
         Ok(())
     }
 
@@ -198,7 +204,7 @@ impl Containers {
         format!("{}-network", self.cluster_id)
     }
 
-    fn started(&self) -> MutexGuard<'_, HashMap<String, ContainerAsync<GenericImage>>> {
+    fn started(&self) -> MutexGuard<'_, Started> {
         self.started.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
