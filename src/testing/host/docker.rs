@@ -185,7 +185,15 @@ impl Containers {
         let image = self.image.clone().with_entrypoint(program);
         let expose = |image: GenericImage, &port: &u16| image.with_exposed_port(port.into());
         let image = ports.iter().fold(image, expose);
-        image.with_host_config_modifier(move |config| publish_on_loopback(config, &ports))
+        let partitionable = self.network.is_some();
+        image.with_host_config_modifier(move |config| {
+            publish_on_loopback(config, &ports);
+            if partitionable {
+                // A connection begun while unplugged leaves by the wrong network and can never
+                // succeed. The server would wait 20 s for it, even after the partition has healed.
+                config.sysctls = Some([("net.ipv4.tcp_syn_retries".into(), "1".into())].into());
+            }
+        })
     }
 
     async fn start(&self, name: String, request: ContainerRequest<GenericImage>) -> Result<()> {
