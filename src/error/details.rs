@@ -1,0 +1,141 @@
+//! What this crate's errors have in common, and how it reads as a sentence.
+//!
+//! The driver's own text can quote documents and hosts, so only its kind and code are shown.
+
+use std::{fmt, time::Duration};
+
+use mongodb::error::{Error as MongoError, ErrorKind};
+
+use super::Reason;
+use crate::{
+    Category, Limit, Report,
+    classify::{LIFETIME_EXCEEDED, NO_SUCH_TRANSACTION, server_code, server_errors},
+    policy::Human,
+};
+
+/// The shortest value that `transactionLifetimeLimitSeconds` can have.
+const SHORTEST_LIFETIME: Duration = Duration::from_secs(1);
+
+/// A reason, with specifics that are safe to log.
+#[derive(Clone, Debug)]
+pub(crate) struct Refusal {
+    pub reason: Reason,
+    pub note: Option<String>,
+}
+
+impl Refusal {
+    pub fn new(reason: Reason, note: impl fmt::Display) -> Self {
+        let note = Some(note.to_string());
+        Self { reason, note }
+    }
+}
+
+impl From<Reason> for Refusal {
+    fn from(reason: Reason) -> Self {
+        Self { reason, note: None }
+    }
+}
+
+/// The last thing that went wrong in a call.
+#[derive(Clone, Default)]
+pub(crate) struct Trouble {
+    pub category: Option<Category>,
+    pub error: Option<MongoError>,
+    pub timeout: Option<Limit>,
+    pub note: Option<String>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Details {
+    pub reason: Reason,
+    pub trouble: Trouble,
+    pub report: Report,
+}
+
+impl Details {
+    /// The server uses one code for several causes; the attempt's length tells them apart.
+    fn advise_on_aborts(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let took = self.report.history.last().map(|attempt| attempt.duration);
+        let took = took.unwrap_or_default();
+        let code = self.trouble.error.as_ref().and_then(server_code);
+        let vanished = code == Some(NO_SUCH_TRANSACTION);
+        if code == Some(LIFETIME_EXCEEDED) || (vanished && took >= SHORTEST_LIFETIME) {
+            write!(
+                f,
+                "the last attempt took {}, so it probably outlived the server's \
+                 transactionLifetimeLimitSeconds: split the work or raise that limit, and check \
+                 that the closure returns every driver error",
+                Human(took)
+            )
+        } else if vanished {
+            f.write_str(
+                "the likely cause is that the closure ignored an error, which ends a transaction: \
+                 return every driver error",
+            )
+        } else {
+            f.write_str(self.reason.remedy())
+        }
+    }
+}
+
+impl fmt::Display for Details {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Trouble {
+            category,
+            error,
+            timeout,
+            note,
+        } = &self.trouble;
+        let mut facts = Vec::from_iter(note.clone());
+        if self.report.attempts > 0 || !self.report.queued.is_zero() {
+            let plural = if self.report.attempts == 1 { "" } else { "s" };
+            let (attempts, elapsed) = (self.report.attempts, Human(self.report.elapsed));
+            facts.push(format!("{attempts} attempt{plural} in {elapsed}"));
+        }
+        if self.reason == Reason::QueueTimeout {
+            facts.push(format!("{} in the queue", Human(self.report.queued)));
+        }
+        if let Some(limit) = timeout.filter(|limit| *limit != Limit::Deadline) {
+            facts.push(format!("the {limit} limit fired"));
+        }
+        facts.extend(category.map(|category| format!("category {category}")));
+        facts.extend(error.as_ref().map(describe));
+
+        f.write_str(self.reason.cause())?;
+        if !facts.is_empty() {
+            write!(f, " ({})", facts.join(", "))?;
+        }
+        f.write_str("; ")?;
+        match self.reason {
+            Reason::KeptAborting => self.advise_on_aborts(f),
+            reason => f.write_str(reason.remedy()),
+        }
+    }
+}
+
+impl fmt::Debug for Details {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {self}", self.reason)
+    }
+}
+
+fn describe(error: &MongoError) -> String {
+    if let Some(reply) = server_errors(error).next() {
+        let described = format!("server error {} {}", reply.code, reply.name);
+        return described.trim_end().to_owned();
+    }
+    match &*error.kind {
+        ErrorKind::Io(io) => return format!("I/O error: {}", io.kind()),
+        ErrorKind::ServerSelection { .. } => "no primary was reachable",
+        ErrorKind::ConnectionPoolCleared { .. } => "the connection pool was reset",
+        ErrorKind::DnsResolve { .. } => "a DNS look-up failed",
+        ErrorKind::Authentication { .. } => "authentication failed",
+        ErrorKind::IncompatibleServer { .. } => "the server's version is not supported",
+        ErrorKind::InvalidTlsConfig { .. } => "the TLS configuration is invalid",
+        ErrorKind::InvalidArgument { .. } => "the driver refused an argument",
+        ErrorKind::Transaction { .. } => "the driver refused the transaction or its options",
+        ErrorKind::Shutdown => "the client was shut down",
+        _ => "an error inside the driver",
+    }
+    .to_owned()
+}
