@@ -1,3 +1,5 @@
 //! The integration tests, as one binary so that they link once and share servers.
 
 mod servers;
+mod shapes;
+mod support;

@@ -1,0 +1,38 @@
+//! What a call tells the outside world: its report, spans, events, metrics and latency.
+
+mod latency;
+#[cfg(feature = "metrics")]
+mod metrics;
+mod recorder;
+mod report;
+
+pub(crate) use latency::LatencyRecord;
+pub use latency::{Latency, TooFewSamples};
+pub(crate) use recorder::Recorder;
+pub use report::{AttemptReport, CommitTime, Outcome, Report, Warning};
+
+/// Watches a [`Runner`](crate::Runner)'s calls. It cannot change a decision, not even by panicking.
+///
+/// Its methods run on the call's own task, so they should be quick.
+pub trait Observer: Send + Sync + 'static {
+    /// An attempt ended, well or badly. `call` is the report so far.
+    fn attempt_ended(&self, call: &Report, attempt: &AttemptReport) {
+        let _ = (call, attempt);
+    }
+
+    /// A call ended. This comes once for every call that was started, even if its future was
+    /// dropped.
+    fn call_ended(&self, call: &Report) {
+        let _ = call;
+    }
+}
+
+impl<O: Observer + ?Sized> Observer for std::sync::Arc<O> {
+    fn attempt_ended(&self, call: &Report, attempt: &AttemptReport) {
+        (**self).attempt_ended(call, attempt);
+    }
+
+    fn call_ended(&self, call: &Report) {
+        (**self).call_ended(call);
+    }
+}

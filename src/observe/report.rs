@@ -1,0 +1,180 @@
+//! The history of a call, as data.
+
+use std::{fmt, time::Duration};
+
+use mongodb::{ClientSession, ClusterTime, bson::Timestamp};
+use serde::{Deserialize, Serialize};
+
+use crate::{Category, Limit, Phase, Reason, Resolution};
+
+const FIRST_KEPT: usize = 8;
+const MOST_KEPT: usize = 32;
+
+/// What happened in one call. It holds no document values, keys or credentials.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// The call's id, as in its span and events.
+    pub id: String,
+    /// The transaction's name, or for [`with_retry`](crate::with_retry) its call site.
+    pub name: String,
+    /// How the call ended.
+    pub outcome: Outcome,
+    /// Why it failed or is unknown.
+    pub reason: Option<Reason>,
+    /// Whether the caller had gone by the time the outcome was known.
+    pub late: bool,
+    /// How many attempts were made.
+    pub attempts: u32,
+    /// The attempts in order: all of them up to 32, and past that the first 8 and the last 24.
+    pub history: Vec<AttemptReport>,
+    /// The time from start to end.
+    pub elapsed: Duration,
+    /// The part of it spent waiting in the queue.
+    pub queued: Duration,
+    /// Where the commit, or the replayed one, is visible in the cluster's history.
+    pub commit_time: Option<CommitTime>,
+    /// Things that did not change the answer but deserve a look.
+    pub warnings: Vec<Warning>,
+}
+
+impl Report {
+    pub(crate) fn new(id: String, name: &str) -> Self {
+        Self {
+            id,
+            name: name.to_owned(),
+            outcome: Outcome::Unfinished,
+            reason: None,
+            late: false,
+            attempts: 0,
+            history: Vec::new(),
+            elapsed: Duration::ZERO,
+            queued: Duration::ZERO,
+            commit_time: None,
+            warnings: Vec::new(),
+        }
+    }
+
+    pub(super) fn push(&mut self, attempt: AttemptReport) {
+        if self.history.len() == MOST_KEPT {
+            self.history.remove(FIRST_KEPT);
+        }
+        self.history.push(attempt);
+    }
+}
+
+/// How a call ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Outcome {
+    /// It committed.
+    Committed,
+    /// It returned the result that an earlier call stored under its key.
+    Replayed,
+    /// The closure returned an error that no retry can help.
+    Rejected,
+    /// The crate gave up.
+    Failed,
+    /// It may have committed.
+    Unknown,
+    /// It is still running, or its future was dropped or panicked before a commit.
+    Unfinished,
+}
+
+impl Outcome {
+    /// The name used in logs and metrics, such as `committed`.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Committed => "committed",
+            Self::Replayed => "replayed",
+            Self::Rejected => "rejected",
+            Self::Failed => "failed",
+            Self::Unknown => "unknown",
+            Self::Unfinished => "unfinished",
+        }
+    }
+}
+
+/// What happened in one attempt. Its id is the call's id, a hyphen and its number.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct AttemptReport {
+    /// Its number, from 1.
+    pub number: u32,
+    /// How far it came.
+    pub phase: Phase,
+    /// The category of its error. An attempt can have one and still commit: see `outcome_check`.
+    pub category: Option<Category>,
+    /// The server's code for that error.
+    pub server_code: Option<i32>,
+    /// The time limit that fired.
+    pub timeout: Option<Limit>,
+    /// What the outcome check found, if the commit's first answer left doubt.
+    pub outcome_check: Option<Resolution>,
+    /// The pause before the next attempt, or `None` if there was to be no other.
+    pub pause: Option<Duration>,
+    /// How long it took, with its commit and outcome check.
+    pub duration: Duration,
+    /// The time left to the deadline when it ended.
+    pub remaining: Duration,
+}
+
+/// Something that did not change a call's answer but deserves a look. Each is also logged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Warning {
+    /// The closure made no operation with the session.
+    SessionUnused,
+    /// The commit is durable on a majority, but the write concern asked for was not confirmed.
+    WriteConcernUnconfirmed,
+    /// The closure committed the transaction itself.
+    CommittedByClosure,
+}
+
+impl fmt::Display for Warning {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::SessionUnused => {
+                "the closure made no operation with the session, so whatever it did was outside \
+                 the transaction; add `.session(&mut *txn)` to each operation"
+            }
+            Self::WriteConcernUnconfirmed => {
+                "the commit is durable on a majority, but the write concern that was asked for \
+                 was not confirmed; check that the deployment can satisfy it"
+            }
+            Self::CommittedByClosure => {
+                "the closure committed the transaction itself; leave that to this crate"
+            }
+        })
+    }
+}
+
+/// A point in the cluster's history at which a commit is visible.
+///
+/// Give it to [`Transaction::after`](crate::Transaction::after) or to a session of your own, in
+/// this process or another, to read that commit's writes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct CommitTime {
+    /// The session's operation time.
+    pub operation_time: Timestamp,
+    /// The session's cluster time.
+    pub cluster_time: ClusterTime,
+}
+
+impl CommitTime {
+    pub(crate) fn of(session: &ClientSession) -> Option<Self> {
+        Some(Self {
+            operation_time: session.operation_time()?,
+            cluster_time: session.cluster_time()?.clone(),
+        })
+    }
+
+    /// Makes a causally consistent `session` read from this point or later.
+    pub fn advance(&self, session: &mut ClientSession) {
+        session.advance_cluster_time(&self.cluster_time);
+        session.advance_operation_time(self.operation_time);
+    }
+}

@@ -1,0 +1,174 @@
+//! Turns for the calls of one name that gave no hints.
+//!
+//! The server does not say which document a conflict was on, so the lane goes by what it sees. A
+//! call that has conflicted waits for one of a limited number of slots, oldest first. First
+//! attempts go straight through, since they may be unrelated, unless the evidence is that no two
+//! calls can commit side by side: then the lane is *serial* and they wait too.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    time::Duration,
+};
+
+use tokio::{sync::oneshot, time::Instant};
+
+use super::{Admission, Age, Turn};
+
+/// The limit settles where `RISE / (RISE + FALL)` of the slots' attempts conflict. Aiming lower
+/// would idle the server when closures are slow and conflicts cheap.
+const RISE: f64 = 0.25;
+const FALL: f64 = 0.375;
+
+/// Retries that must commit, with no two calls committing side by side, to make the lane serial.
+const SERIAL_AFTER: u32 = 12;
+
+/// While serial, one first attempt in this many skips the line, to find out if that is still right.
+const SCOUT_EVERY: u32 = 12;
+
+/// Conflicts in a row that show that waiting here does not help, as when another process holds the
+/// document.
+const FRUITLESS_AFTER: u32 = 24;
+
+/// A call with this many conflicts says more about its own document than about the lane.
+const STUCK_AFTER: u32 = 12;
+
+/// What the lane has learnt is dropped after this long without a commit.
+const FORGET_AFTER: Duration = Duration::from_secs(1);
+
+const SHORTEST_STAY: Duration = Duration::from_millis(100);
+
+type Line = BTreeMap<Age, oneshot::Sender<Turn>>;
+
+/// When an attempt's closure ran.
+#[derive(Clone, Copy)]
+pub(super) struct Run {
+    pub from: Instant,
+    pub to: Instant,
+}
+
+#[derive(Default)]
+pub(crate) struct Lane {
+    /// The limit on slots, less the one that there always is.
+    extra_slots: f64,
+    holders: HashSet<Age>,
+    retries: Line,
+    first_attempts: Line,
+    /// Retries that have committed since two calls last committed side by side.
+    serial_commits: u32,
+    conflicts_in_a_row: u32,
+    since_scout: u32,
+    last_commit: Option<Run>,
+    usual_stay: Duration,
+}
+
+impl Lane {
+    pub(super) fn is_serial(&self) -> bool {
+        self.serial_commits >= SERIAL_AFTER
+    }
+
+    /// How long a holder may keep its slot before the lane moves on without it.
+    pub(super) fn longest_stay(&self) -> Duration {
+        (self.usual_stay * 4).clamp(SHORTEST_STAY, FORGET_AFTER)
+    }
+
+    pub(super) fn enter(&mut self, age: Age, conflicts: u32, now: Instant) -> Admission {
+        let stale = |run: Run| now.saturating_duration_since(run.to) > FORGET_AFTER;
+        if self.is_serial() && self.last_commit.is_some_and(stale) {
+            self.open();
+        }
+        if conflicts == 0 && (!self.is_serial() || self.scouts()) {
+            return Admission::Now(Turn::Free);
+        }
+        if self.has_room() {
+            self.holders.insert(age);
+            return Admission::Now(Turn::Held);
+        }
+        let (wake, woken) = oneshot::channel();
+        match conflicts {
+            0 => self.first_attempts.insert(age, wake),
+            _ => self.retries.insert(age, wake),
+        };
+        Admission::Later(woken)
+    }
+
+    pub(super) fn committed(&mut self, age: Age, conflicts: u32, run: Run, now: Instant) {
+        let overlaps = |other: Run| other.from < run.to && run.from < other.to;
+        if self.last_commit.replace(run).is_some_and(overlaps) {
+            self.open();
+        } else if conflicts > 0 {
+            self.serial_commits = self.serial_commits.saturating_add(1);
+        }
+        if self.holders.contains(&age) {
+            self.conflicts_in_a_row = 0;
+            self.usual_stay = (self.usual_stay * 7 + now.saturating_duration_since(run.from)) / 8;
+            if !self.retries.is_empty() {
+                self.adjust(RISE);
+            }
+        }
+    }
+
+    pub(super) fn conflicted(&mut self, age: Age, conflicts: u32) {
+        if !self.holders.contains(&age) {
+            return;
+        }
+        if conflicts < STUCK_AFTER {
+            self.adjust(-FALL);
+        }
+        self.conflicts_in_a_row = self.conflicts_in_a_row.saturating_add(1);
+        if self.conflicts_in_a_row >= FRUITLESS_AFTER {
+            self.open();
+        }
+    }
+
+    /// Gives up a slot, or the wait for one.
+    pub(super) fn leave(&mut self, age: Age) {
+        if !self.holders.remove(&age) && self.retries.remove(&age).is_none() {
+            self.first_attempts.remove(&age);
+        }
+        while self.has_room() {
+            let Some((age, wake)) = self.pop_oldest() else {
+                break;
+            };
+            self.holders.insert(age);
+            // If the waiter has just gone, its own `leave` passes the slot on.
+            let _ = wake.send(Turn::Held);
+        }
+    }
+
+    /// Stops holding first attempts back.
+    pub(super) fn open(&mut self) {
+        self.serial_commits = 0;
+        while let Some((_, wake)) = self.first_attempts.pop_first() {
+            let _ = wake.send(Turn::Free);
+        }
+    }
+
+    fn scouts(&mut self) -> bool {
+        self.since_scout = (self.since_scout + 1) % SCOUT_EVERY;
+        self.since_scout == 0
+    }
+
+    fn adjust(&mut self, change: f64) {
+        let stride = (self.extra_slots / 8.0).max(1.0);
+        self.extra_slots = match self.is_serial() {
+            true => 0.0,
+            false => (self.extra_slots + change * stride).max(0.0),
+        };
+    }
+
+    fn has_room(&self) -> bool {
+        self.holders.len() <= self.extra_slots as usize
+    }
+
+    fn pop_oldest(&mut self) -> Option<(Age, oneshot::Sender<Turn>)> {
+        let lines = [&mut self.retries, &mut self.first_attempts].into_iter();
+        let lines = lines.filter_map(|line| line.first_entry());
+        let oldest = lines.min_by_key(|first| *first.key());
+        oldest.map(|first| first.remove_entry())
+    }
+
+    #[cfg(test)]
+    pub(super) fn is_empty(&self) -> bool {
+        self.holders.is_empty() && self.retries.is_empty() && self.first_attempts.is_empty()
+    }
+}

@@ -1,0 +1,142 @@
+//! A call's claim on its key. The claim is the receipt, so it commits with the work or not at all.
+
+use std::sync::Arc;
+
+use mongodb::{
+    ClientSession,
+    bson::{Bson, doc},
+    error::Error as MongoError,
+};
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::{Store, Stored, stored};
+use crate::{
+    Reason,
+    codec::{self, CodecError},
+    error::Refusal,
+};
+
+const LONGEST_KEY: usize = 512;
+
+pub(crate) type Encode<T> = fn(&T) -> Result<Bson, CodecError>;
+
+/// How a keyed call's result goes into a receipt and comes out of one.
+pub(crate) struct Keyed<T> {
+    pub encode: Option<Encode<T>>,
+    pub replay: fn(&Claim, &Stored) -> Result<T, Refusal>,
+}
+
+impl<T: Serialize + DeserializeOwned> Keyed<T> {
+    pub fn by_serde() -> Self {
+        Self {
+            encode: Some(codec::encode),
+            replay: |claim, stored| stored.replay(claim),
+        }
+    }
+}
+
+impl Keyed<Option<Stored>> {
+    /// For a claim that stores no result, and wants whatever receipt is in its way.
+    pub fn any_receipt() -> Self {
+        Self {
+            encode: None,
+            replay: |_, stored| Ok(Some(stored.clone())),
+        }
+    }
+}
+
+pub(crate) fn check_key(key: &str) -> Result<(), Refusal> {
+    match key.len() {
+        1..=LONGEST_KEY => Ok(()),
+        bytes => Err(Refusal::new(Reason::InvalidKey, format!("{bytes} bytes"))),
+    }
+}
+
+pub(crate) struct Claim {
+    pub store: Arc<Store>,
+    pub key: String,
+    /// `None` voids the key.
+    fingerprint: Option<[u8; 32]>,
+    /// The result is `()` or the like, so the claim can hold it and save a round trip.
+    unit_result: bool,
+}
+
+impl Claim {
+    pub fn work<T: DeserializeOwned>(
+        store: Arc<Store>,
+        key: String,
+        fingerprint: [u8; 32],
+    ) -> Self {
+        Self {
+            store,
+            key,
+            fingerprint: Some(fingerprint),
+            unit_result: size_of::<T>() == 0 && codec::decode::<T>(&Bson::Null).is_ok(),
+        }
+    }
+
+    pub fn void(store: Arc<Store>, key: String) -> Self {
+        Self {
+            store,
+            key,
+            fingerprint: None,
+            unit_result: false,
+        }
+    }
+
+    pub fn is_void(&self) -> bool {
+        self.fingerprint.is_none()
+    }
+
+    pub(super) fn fingerprint(&self) -> Option<&[u8]> {
+        self.fingerprint.as_ref().map(<[u8; 32]>::as_slice)
+    }
+
+    pub async fn insert(&self, attempt: String, txn: &mut ClientSession) -> Result<(), MongoError> {
+        let mut receipt = match self.fingerprint() {
+            Some(print) => stored::work(&self.key, attempt, print, self.store.retention),
+            None => stored::void(&self.key, attempt),
+        };
+        if self.unit_result {
+            receipt.insert("result", Bson::Null);
+        }
+        let insert = self.store.collection.insert_one(receipt);
+        insert.session(txn).await.map(drop)
+    }
+
+    /// Checks an encoded result. `None` if the claim already holds it.
+    pub fn result_to_store(
+        &self,
+        encoded: Result<Bson, CodecError>,
+    ) -> Result<Option<Bson>, Refusal> {
+        let not_storable =
+            |error: &dyn std::fmt::Display| Refusal::new(Reason::ResultNotStorable, error);
+        let result = encoded.map_err(|error| not_storable(&error))?;
+        if self.unit_result && result == Bson::Null {
+            return Ok(None);
+        }
+        let (mut wrapped, mut bytes) = (doc! { "": result }, Vec::new());
+        let written = wrapped.to_writer(&mut bytes);
+        written.map_err(|_| not_storable(&"it is not valid BSON"))?;
+        // The length, the type, the empty name and the terminator belong to the wrapper.
+        let (size, limit) = (bytes.len().saturating_sub(7), self.store.max_result_bytes);
+        if size > limit {
+            let note = format!("{size} bytes, over the limit of {limit}");
+            return Err(Refusal::new(Reason::ResultTooLarge, note));
+        }
+        Ok(wrapped.remove(""))
+    }
+
+    pub async fn complete(&self, result: Bson, txn: &mut ClientSession) -> Result<(), MongoError> {
+        let set = doc! { "$set": { "result": result } };
+        let collection = &self.store.collection;
+        let update = collection.update_one(doc! { "_id": &self.key }, set);
+        update.session(txn).await.map(drop)
+    }
+
+    /// Removes the claim that this same transaction made.
+    pub async fn withdraw(&self, txn: &mut ClientSession) -> Result<(), MongoError> {
+        let delete = self.store.collection.delete_one(doc! { "_id": &self.key });
+        delete.session(txn).await.map(drop)
+    }
+}

@@ -1,0 +1,72 @@
+//! The collection of receipts.
+
+use std::time::Duration;
+
+use mongodb::{
+    Collection, Database, IndexModel,
+    bson::{Document, doc},
+    error::Error as MongoError,
+    options::{CollectionOptions, IndexOptions, ReadConcern, ReadPreference, WriteConcern},
+};
+use tokio::{sync::OnceCell, time::Instant};
+
+use super::Stored;
+use crate::{CommitTime, policy::ReceiptSettings};
+
+const SHORTEST_READ: Duration = Duration::from_millis(1);
+const LONGEST_READ: Duration = Duration::from_secs(60 * 60);
+
+pub(crate) struct Store {
+    pub collection: Collection<Document>,
+    pub retention: Duration,
+    pub max_result_bytes: usize,
+    prepared: OnceCell<()>,
+}
+
+impl Store {
+    pub fn new(database: &Database, settings: &ReceiptSettings) -> Self {
+        let options = CollectionOptions::builder()
+            .selection_criteria(Some(ReadPreference::Primary.into()))
+            .read_concern(ReadConcern::majority())
+            .write_concern(WriteConcern::majority())
+            .build();
+        Self {
+            collection: database.collection_with_options(&settings.collection, options),
+            retention: settings.retention,
+            max_result_bytes: settings.max_result_bytes,
+            prepared: OnceCell::new(),
+        }
+    }
+
+    /// Makes the collection and its expiry index, once. A transaction cannot do that.
+    pub async fn prepare(&self) -> Result<(), MongoError> {
+        // Each receipt carries its own expiry, since changing an index's needs more than `readWrite`.
+        let create = || {
+            Box::pin(async {
+                let options = IndexOptions::builder().expire_after(Duration::ZERO).build();
+                let index = IndexModel::builder().keys(doc! { "expires_at": 1 });
+                let index = index.options(options).build();
+                self.collection.create_index(index).await.map(drop)
+            })
+        };
+        self.prepared.get_or_try_init(create).await.map(drop)
+    }
+
+    /// Reads a receipt that a majority has, once that majority has reached `after`.
+    pub async fn find(
+        &self,
+        key: &str,
+        after: Option<CommitTime>,
+        until: Instant,
+    ) -> Result<Option<Stored>, MongoError> {
+        let mut session = self.collection.client().start_session().await?;
+        if let Some(time) = after {
+            time.advance(&mut session);
+        }
+        let left = until.saturating_duration_since(Instant::now());
+        let limit = (left.min(LONGEST_READ) * 9 / 10).max(SHORTEST_READ);
+        let find = self.collection.find_one(doc! { "_id": key });
+        let found = find.max_time(limit).session(&mut session).await?;
+        Ok(found.map(|document| Stored::new(document, CommitTime::of(&session))))
+    }
+}

@@ -1,0 +1,109 @@
+//! A receipt's document: how it is written and how it is read.
+
+use std::time::Duration;
+
+use mongodb::bson::{Binary, Bson, DateTime, Document, doc, spec::BinarySubtype};
+use serde::de::DeserializeOwned;
+
+use super::{Claim, Settlement};
+use crate::{CommitTime, Reason, Resolution, codec, error::Refusal};
+
+const FORMAT: i32 = 1;
+
+/// The end of the year 9999, past which not every BSON library reads a date back.
+const LATEST_EXPIRY: i64 = 253_402_300_799_000;
+
+pub(super) fn work(key: &str, attempt: String, fingerprint: &[u8], keep: Duration) -> Document {
+    let keep = i64::try_from(keep.as_millis()).unwrap_or(i64::MAX);
+    let expiry = DateTime::now().timestamp_millis().saturating_add(keep);
+    doc! {
+        "_id": key,
+        "v": FORMAT,
+        "attempt": attempt,
+        "fingerprint": Binary { subtype: BinarySubtype::Generic, bytes: fingerprint.to_vec() },
+        "expires_at": DateTime::from_millis(expiry.min(LATEST_EXPIRY)),
+    }
+}
+
+/// It has no expiry: a voided key stays void.
+pub(super) fn void(key: &str, attempt: String) -> Document {
+    doc! { "_id": key, "v": FORMAT, "attempt": attempt, "voided_at": DateTime::now() }
+}
+
+/// A receipt that a majority has.
+#[derive(Clone)]
+pub(crate) struct Stored {
+    document: Document,
+    pub seen_at: Option<CommitTime>,
+}
+
+impl Stored {
+    pub(super) fn new(document: Document, seen_at: Option<CommitTime>) -> Self {
+        Self { document, seen_at }
+    }
+
+    pub fn is_from_attempt(&self, id: &str) -> bool {
+        self.document.get("attempt").and_then(Bson::as_str) == Some(id)
+    }
+
+    /// What a call with `claim` gets in place of running its closure.
+    pub fn replay<T: DeserializeOwned>(&self, claim: &Claim) -> Result<T, Refusal> {
+        self.check_request(claim)?;
+        self.result()
+    }
+
+    /// Whether the request of `claim` took effect.
+    pub fn resolves(&self, claim: &Claim) -> Resolution {
+        match self.check_request(claim).map_err(|refusal| refusal.reason) {
+            Ok(()) => Resolution::Committed,
+            Err(Reason::KeyReused | Reason::KeyVoided) => Resolution::Aborted,
+            Err(_) => Resolution::Unknown,
+        }
+    }
+
+    pub fn settlement<T: DeserializeOwned>(&self) -> Result<Settlement<T>, Refusal> {
+        match self.fingerprint()? {
+            Some(_) => self.result().map(Settlement::Committed),
+            None => Ok(Settlement::Voided),
+        }
+    }
+
+    fn check_request(&self, claim: &Claim) -> Result<(), Refusal> {
+        match self.fingerprint()? {
+            None => Err(Reason::KeyVoided.into()),
+            stored if stored == claim.fingerprint() => Ok(()),
+            Some(_) => Err(Reason::KeyReused.into()),
+        }
+    }
+
+    /// `None` for a voided key.
+    fn fingerprint(&self) -> Result<Option<&[u8]>, Refusal> {
+        // A shell or an import may have changed the number's type.
+        let version = match self.document.get("v") {
+            Some(Bson::Int32(version)) => f64::from(*version),
+            Some(Bson::Int64(version)) => *version as f64,
+            Some(Bson::Double(version)) => *version,
+            _ => 0.0,
+        };
+        if version > f64::from(FORMAT) {
+            let note = format!("version {version}, where this release reads {FORMAT}");
+            return Err(Refusal::new(Reason::ReceiptTooNew, note));
+        }
+        let field = |name| self.document.get(name);
+        match (field("fingerprint"), field("voided_at")) {
+            _ if version != f64::from(FORMAT) => Err(Reason::ReceiptCorrupt.into()),
+            (Some(Bson::Binary(fingerprint)), None) => Ok(Some(&fingerprint.bytes)),
+            (None, Some(_)) => Ok(None),
+            _ => Err(Reason::ReceiptCorrupt.into()),
+        }
+    }
+
+    fn result<T: DeserializeOwned>(&self) -> Result<T, Refusal> {
+        let unreadable = Reason::ResultUnreadable;
+        let Some(result) = self.document.get("result") else {
+            let note = "its closure committed before a result was stored";
+            return Err(Refusal::new(unreadable, note));
+        };
+        codec::decode(result).map_err(|error| Refusal::new(unreadable, error))
+    }
+}

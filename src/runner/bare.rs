@@ -1,0 +1,70 @@
+//! The entry point that needs no set-up.
+
+use std::{
+    collections::BTreeMap,
+    panic::Location,
+    sync::{Arc, Mutex},
+};
+
+use mongodb::Client;
+
+use crate::{
+    Error, Policy, Txn, TxnError, lock,
+    run::{Cancel, Named, Plan, Services, run},
+};
+
+type LineColumnFile = (u32, u32, &'static str);
+
+/// Bounded by the number of calls in the program's source.
+static CALL_SITES: Mutex<BTreeMap<LineColumnFile, Arc<Named>>> = Mutex::new(BTreeMap::new());
+
+/// Runs `work` in a transaction under the default [`Policy`], retrying where that is safe.
+///
+/// `work` may run several times, each time on a fresh clone. It must pass `txn` to every operation,
+/// await each to its end, return every driver error and not block its thread. Use a
+/// [`Runner`](crate::Runner) for other limits, idempotency keys or telemetry.
+///
+/// The commit runs on a task of its own. If this future is dropped once the commit is sent, that
+/// task still finds out the result, runs the hooks and logs it, and `Client::shutdown()` waits.
+///
+/// # Errors
+///
+/// [`Error::Rejected`] and [`Error::Failed`] mean that nothing was committed. [`Error::Unknown`]
+/// means that it may have been.
+///
+/// # Example
+///
+/// ```
+/// use mongodb::bson::{Document, doc};
+///
+/// # async fn example(client: mongodb::Client) -> Result<(), mongo_txn::Error> {
+/// let accounts = client.database("bank").collection::<Document>("accounts");
+/// mongo_txn::with_retry(&client, async |txn| {
+///     let (debit, credit) = (doc! { "$inc": { "balance": -5 } }, doc! { "$inc": { "balance": 5 } });
+///     accounts.update_one(doc! { "_id": "ann" }, debit).session(&mut *txn).await?;
+///     accounts.update_one(doc! { "_id": "bob" }, credit).session(&mut *txn).await
+/// })
+/// .await?;
+/// # Ok(()) }
+/// ```
+#[track_caller]
+pub fn with_retry<T, E, F>(
+    client: &Client,
+    work: F,
+) -> impl Future<Output = Result<T, Error<E>>> + use<T, E, F>
+where
+    F: AsyncFnOnce(&mut Txn) -> Result<T, E> + Clone,
+    E: TxnError,
+{
+    let site = Location::caller();
+    let named = lock(&CALL_SITES)
+        .entry((site.line(), site.column(), site.file()))
+        .or_insert_with(|| Named::new(format!("{}:{}", site.file(), site.line())))
+        .clone();
+    let services = Arc::new(Services::new(client.clone()));
+    let plan = Plan::new(services, named, Policy::default());
+    async move {
+        let (answer, _) = run(plan, Cancel::default(), None, work).await;
+        answer.map(|receipt| receipt.value)
+    }
+}

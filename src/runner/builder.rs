@@ -1,0 +1,196 @@
+//! Builds a runner.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use futures_util::FutureExt;
+use mongodb::{Client, Database, error::Error as MongoError};
+
+use super::{Runner, Shared};
+use crate::{
+    Category, Config, ConfigError, Observer, Policy, PolicyBuilder,
+    receipt::Store,
+    run::{Budget, Services},
+};
+
+type Profile = Box<dyn FnOnce(PolicyBuilder) -> PolicyBuilder + Send>;
+
+/// The settings of a [`Runner`].
+///
+/// # Example
+///
+/// ```
+/// use std::time::Duration;
+/// use mongo_txn::{Policy, Runner};
+///
+/// # fn example(db: mongodb::Database) -> Result<(), mongo_txn::ConfigError> {
+/// let runner = Runner::builder(&db)
+///     .policy(Policy::interactive())
+///     .profile("import", |policy| policy.deadline(Duration::from_secs(120)))
+///     .build()?;
+/// # Ok(()) }
+/// ```
+#[must_use]
+pub struct RunnerBuilder {
+    database: Database,
+    config: Config,
+    profiles: Vec<(String, Profile)>,
+    services: Services,
+    observers: Vec<Box<dyn Observer>>,
+}
+
+impl RunnerBuilder {
+    pub(super) fn new(database: &Database) -> Self {
+        Self {
+            database: database.clone(),
+            config: Config::default(),
+            profiles: Vec::new(),
+            services: Services::new(database.client().clone()),
+            observers: Vec::new(),
+        }
+    }
+
+    /// Takes the policy, the profiles, the retry budget and the receipt settings from `config`,
+    /// replacing any that were set before. Later calls override it.
+    pub fn config(mut self, config: Config) -> Self {
+        (self.config, self.profiles) = (config, Vec::new());
+        self
+    }
+
+    /// The policy of transactions that have no profile.
+    pub fn policy(mut self, policy: Policy) -> Self {
+        self.config.policy = policy;
+        self
+    }
+
+    /// Overrides part of the policy for the transaction with this name.
+    pub fn profile(
+        mut self,
+        name: &str,
+        change: impl FnOnce(PolicyBuilder) -> PolicyBuilder + Send + 'static,
+    ) -> Self {
+        self.profiles.push((name.to_owned(), Box::new(change)));
+        self
+    }
+
+    /// Overrules the category of a driver error. It is given the built-in answer, and returns the
+    /// category to retry under, or `None` for no retry. It is never asked about a commit's errors.
+    ///
+    /// # Example
+    ///
+    /// Retry a duplicate key that is known to be a race between two upserts:
+    ///
+    /// ```
+    /// use mongo_txn::{Category, Runner, server_code};
+    ///
+    /// # fn example(db: mongodb::Database) -> Result<(), mongo_txn::ConfigError> {
+    /// let runner = Runner::builder(&db)
+    ///     .classifier(|e, usual| usual.or((server_code(e) == Some(11000)).then_some(Category::Aborted)))
+    ///     .build()?;
+    /// # Ok(()) }
+    /// ```
+    pub fn classifier(
+        mut self,
+        classify: impl Fn(&MongoError, Option<Category>) -> Option<Category> + Send + Sync + 'static,
+    ) -> Self {
+        self.services.classifier = Some(Box::new(classify));
+        self
+    }
+
+    /// Adds an observer of every call.
+    pub fn observer(mut self, observer: impl Observer) -> Self {
+        self.observers.push(Box::new(observer));
+        self
+    }
+
+    /// Replaces the `ping` that must pass before a [`Category::ServerResource`] retry.
+    ///
+    /// One check runs at a time, at most twice a second, however many calls wait. One that panics
+    /// or takes over 5 s has failed.
+    pub fn health_check<F>(mut self, is_well: impl Fn(Client) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = bool> + Send + 'static,
+    {
+        self.services.health.check = Some(Box::new(move |client| is_well(client).boxed()));
+        self
+    }
+
+    /// An action to take when the health check fails, such as freeing disk or paging someone.
+    ///
+    /// One runs at a time, and again every 30 s while the server stays unwell. It runs inside a
+    /// waiting call: if that call's deadline comes first, it is dropped and the next call starts it.
+    pub fn recovery<F>(mut self, recover: impl Fn(Client) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        self.services.health.recovery = Some(Box::new(move |client| recover(client).boxed()));
+        self
+    }
+
+    /// How many retries against an overloaded server all calls may make in a burst, or `None` for
+    /// no limit. The default is 100. Past that, one call in ten may retry until the overload ends.
+    pub fn retry_budget(mut self, retries: impl Into<Option<u32>>) -> Self {
+        self.config.retry_budget = retries.into();
+        self
+    }
+
+    /// The collection that holds receipts. The default is `txn_receipts`.
+    pub fn receipts_collection(mut self, name: &str) -> Self {
+        self.config.receipts.collection = name.to_owned();
+        self
+    }
+
+    /// How long the receipts written from now on are kept. The default is 7 days.
+    pub fn retention(mut self, retention: Duration) -> Self {
+        self.config.receipts.retention = retention;
+        self
+    }
+
+    /// The largest result that a receipt may hold. The default is 1 MiB.
+    pub fn max_result_bytes(mut self, bytes: usize) -> Self {
+        self.config.receipts.max_result_bytes = bytes;
+        self
+    }
+
+    /// Checks the settings, logs each [`Policy::warnings`], and returns the runner. It does no I/O.
+    ///
+    /// # Errors
+    ///
+    /// If a profile or a receipt setting makes no sense, or the retention does not exceed every
+    /// deadline.
+    pub fn build(mut self) -> Result<Runner, ConfigError> {
+        for (name, change) in std::mem::take(&mut self.profiles) {
+            let policy = change(self.config.policy_for(&name).to_builder()).build();
+            let policy = policy.map_err(|error| error.within(&format!("profiles.{name}")))?;
+            self.config.profiles.insert(name, policy);
+        }
+        self.config.validate()?;
+        for (place, policy) in self.config.places() {
+            for warning in policy.warnings() {
+                tracing::warn!(place, "{warning}");
+            }
+        }
+        Ok(self.assemble())
+    }
+
+    pub(super) fn assemble(mut self) -> Runner {
+        self.services.database = Some(self.database.name().to_owned());
+        self.services.budget = self.config.retry_budget.map(Budget::new);
+        self.services.observers = (!self.observers.is_empty()).then(|| self.observers.into());
+        Runner(Arc::new(Shared {
+            store: Arc::new(Store::new(&self.database, &self.config.receipts)),
+            database: self.database,
+            config: self.config,
+            services: Arc::new(self.services),
+            names: Default::default(),
+            keys: Default::default(),
+            hasher: Default::default(),
+        }))
+    }
+}
+
+impl fmt::Debug for RunnerBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("RunnerBuilder");
+        fields.field("config", &self.config).finish_non_exhaustive()
+    }
+}

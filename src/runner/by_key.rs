@@ -1,0 +1,131 @@
+//! What a runner can do with a key, apart from running work under it.
+
+use std::sync::Arc;
+
+use mongodb::error::Error as MongoError;
+use serde::de::DeserializeOwned;
+use tokio::time::{Instant, timeout_at};
+
+use super::Runner;
+use crate::{
+    Error, KeyStatus, Limit, Phase, Reason, ReceiptError, Report, Settlement, Txn,
+    classify::{classify, deployment_fault},
+    error::{Details, Refusal, Trouble},
+    receipt::{Claim, Keyed, check_key},
+    run::{Cancel, LONGEST_DEADLINE, run},
+};
+
+impl Runner {
+    /// Reads the receipt under `key`, from any process, and changes nothing.
+    ///
+    /// [`KeyStatus::NotFound`] is no proof that nothing will commit: use [`settle`](Self::settle)
+    /// for that. To read a result of any type, ask for `mongodb::bson::Bson`.
+    ///
+    /// # Errors
+    ///
+    /// If the key is invalid, the server does not answer within the default policy's deadline, or
+    /// the receipt cannot be read as `T`.
+    pub async fn status<T: DeserializeOwned>(
+        &self,
+        key: &str,
+    ) -> Result<KeyStatus<T>, ReceiptError> {
+        check_key(key).map_err(refused)?;
+        let until = self.deadline();
+        let Some(stored) = within(until, self.0.store.find(key, None, until)).await? else {
+            return Ok(KeyStatus::NotFound);
+        };
+        Ok(match stored.settlement().map_err(refused)? {
+            Settlement::Committed(value) => KeyStatus::Committed(value),
+            Settlement::Voided => KeyStatus::Voided,
+        })
+    }
+
+    /// Settles `key` for good, from any process: returns its result, or voids it so that nothing
+    /// can commit under it afterwards.
+    ///
+    /// If an attempt holds the key, this waits for it to commit or abort. It runs as a transaction
+    /// named `settle`, which can have a profile. A key whose receipt has expired is voided too.
+    ///
+    /// # Errors
+    ///
+    /// If the key is invalid, stays busy or cannot be reached until the deadline, or the receipt
+    /// cannot be read as `T`. It is always safe to call again.
+    pub async fn settle<T: DeserializeOwned>(
+        &self,
+        key: &str,
+    ) -> Result<Settlement<T>, ReceiptError> {
+        check_key(key).map_err(refused)?;
+        let mut plan = self.plan("settle");
+        plan.claim = Some(Arc::new(Claim::void(self.0.store.clone(), key.to_owned())));
+        let keyed = Keyed::any_receipt();
+        let nothing = async |_: &mut Txn| Ok::<_, MongoError>(None);
+        match run(plan, Cancel::default(), Some(keyed), nothing).await.0 {
+            Ok(receipt) => match receipt.value {
+                Some(stored) => stored.settlement().map_err(refused),
+                None => Ok(Settlement::Voided),
+            },
+            Err(Error::Rejected(error)) => Err(driver_failed(error)),
+            Err(Error::Failed(failure)) => Err(ReceiptError(failure.0)),
+            Err(Error::Unknown(doubt)) => Err(ReceiptError(doubt.0)),
+        }
+    }
+
+    /// Creates the receipts collection and its expiry index now, at start-up. Otherwise the first
+    /// keyed call does.
+    ///
+    /// # Errors
+    ///
+    /// If the server refuses, or does not answer within the default policy's deadline.
+    pub async fn prepare_receipts(&self) -> Result<(), ReceiptError> {
+        within(self.deadline(), self.0.store.prepare()).await
+    }
+
+    fn deadline(&self) -> Instant {
+        Instant::now() + self.0.config.policy.deadline.min(LONGEST_DEADLINE)
+    }
+}
+
+async fn within<T>(
+    until: Instant,
+    work: impl Future<Output = Result<T, MongoError>>,
+) -> Result<T, ReceiptError> {
+    let Ok(done) = timeout_at(until, work).await else {
+        let trouble = Trouble {
+            timeout: Some(Limit::Deadline),
+            ..Trouble::default()
+        };
+        return Err(receipt_error(Reason::Deadline, trouble));
+    };
+    done.map_err(driver_failed)
+}
+
+fn driver_failed(error: MongoError) -> ReceiptError {
+    let category = classify(&error, Phase::Receipt);
+    let reason = match category {
+        Some(_) => Reason::Unavailable,
+        None => deployment_fault(&error).unwrap_or(Reason::Permanent),
+    };
+    let trouble = Trouble {
+        category,
+        error: Some(error),
+        ..Trouble::default()
+    };
+    receipt_error(reason, trouble)
+}
+
+fn refused(refusal: Refusal) -> ReceiptError {
+    let trouble = Trouble {
+        note: refusal.note,
+        ..Trouble::default()
+    };
+    receipt_error(refusal.reason, trouble)
+}
+
+fn receipt_error(reason: Reason, trouble: Trouble) -> ReceiptError {
+    let report = Report::new(String::new(), "");
+    ReceiptError(Box::new(Details {
+        reason,
+        trouble,
+        report,
+    }))
+}

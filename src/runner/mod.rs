@@ -1,0 +1,129 @@
+//! The configured entry point, and the bare one.
+
+mod bare;
+mod builder;
+mod by_key;
+mod transaction;
+
+use std::{
+    collections::HashMap,
+    fmt,
+    hash::RandomState,
+    sync::{Arc, Mutex},
+};
+
+use mongodb::Database;
+
+pub use bare::with_retry;
+pub use builder::RunnerBuilder;
+pub use transaction::{KeyedTransaction, Transaction};
+
+use crate::{
+    Config, Latency, lock,
+    queue::KeyTable,
+    receipt::Store,
+    run::{Named, Plan, Services},
+};
+
+/// Names past this many still run, but nothing is learnt about them.
+const MOST_NAMES: usize = 1024;
+
+/// Runs transactions under one configuration.
+///
+/// Make one and clone it: clones are cheap, and share the queue, the retry budget, the health check
+/// and the latency records.
+///
+/// # Example
+///
+/// ```
+/// use std::time::Duration;
+/// use mongo_txn::Runner;
+/// use mongodb::bson::{Document, doc};
+///
+/// # async fn example(db: mongodb::Database) -> Result<(), mongo_txn::Error> {
+/// let runner = Runner::new(&db);
+/// let stock = db.collection::<Document>("stock");
+/// runner
+///     .transaction("restock")
+///     .deadline(Duration::from_secs(2))
+///     .queue_on(["widget"])
+///     .run(async |txn| {
+///         let more = doc! { "$inc": { "count": 10 } };
+///         stock.update_one(doc! { "_id": "widget" }, more).session(txn).await
+///     })
+///     .await?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Runner(Arc<Shared>);
+
+struct Shared {
+    database: Database,
+    config: Config,
+    services: Arc<Services>,
+    store: Arc<Store>,
+    names: Mutex<HashMap<String, Arc<Named>>>,
+    keys: Arc<Mutex<KeyTable>>,
+    hasher: RandomState,
+}
+
+impl Runner {
+    /// A runner with the default settings. It keeps receipts and sagas in `database`, but its
+    /// transactions can touch any database of the same client.
+    pub fn new(database: &Database) -> Self {
+        Self::builder(database).assemble()
+    }
+
+    /// A builder for a runner with other settings.
+    pub fn builder(database: &Database) -> RunnerBuilder {
+        RunnerBuilder::new(database)
+    }
+
+    /// Begins a call. `name` picks a profile, labels telemetry and is part of a keyed request, so
+    /// it should name the kind of work, such as `"transfer"`, and hold no ids.
+    pub fn transaction<'a>(&self, name: &str) -> Transaction<'a> {
+        Transaction::new(self.clone(), self.plan(name))
+    }
+
+    /// How long the recent attempts of the transaction with this name took.
+    pub fn latency(&self, name: &str) -> Latency {
+        let named = lock(&self.0.names).get(name).cloned();
+        named.map_or_else(Latency::default, |named| named.latency.snapshot())
+    }
+
+    /// The database that holds receipts and sagas.
+    pub fn database(&self) -> &Database {
+        &self.0.database
+    }
+
+    /// The settings in force.
+    pub fn config(&self) -> &Config {
+        &self.0.config
+    }
+
+    fn plan(&self, name: &str) -> Box<Plan> {
+        let policy = self.0.config.policy_for(name).clone();
+        Plan::new(self.0.services.clone(), self.named(name), policy)
+    }
+
+    fn named(&self, name: &str) -> Arc<Named> {
+        let mut names = lock(&self.0.names);
+        if let Some(named) = names.get(name) {
+            return named.clone();
+        }
+        let named = Named::new(name.to_owned());
+        if names.len() < MOST_NAMES {
+            names.insert(name.to_owned(), named.clone());
+        }
+        named
+    }
+}
+
+impl fmt::Debug for Runner {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Runner")
+            .field("database", &self.0.database.name())
+            .field("config", &self.0.config)
+            .finish_non_exhaustive()
+    }
+}

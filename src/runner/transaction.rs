@@ -1,0 +1,234 @@
+//! The builders of a single call.
+
+use std::{
+    fmt,
+    hash::{BuildHasher, Hash},
+    sync::Arc,
+    time::Duration,
+};
+
+use mongodb::options::TransactionOptions;
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::Runner;
+use crate::{
+    CommitTime, Error, Reason, Receipt, Report, Txn, TxnError, codec,
+    error::Refusal,
+    queue::Line,
+    receipt::{Claim, Keyed, check_key},
+    run::{Cancel, Plan, run},
+};
+
+/// A call that is being set up. Made by [`Runner::transaction`].
+#[must_use = "nothing happens until `.run(..)` is awaited"]
+pub struct Transaction<'a> {
+    call: Draft<'a>,
+}
+
+/// A call with an idempotency key. Made by [`Transaction::key`].
+#[must_use = "nothing happens until `.run(..)` is awaited"]
+pub struct KeyedTransaction<'a> {
+    call: Draft<'a>,
+    key: String,
+    fingerprint: Result<[u8; 32], Refusal>,
+}
+
+struct Draft<'a> {
+    runner: Runner,
+    plan: Box<Plan>,
+    cancel: Cancel<'a>,
+}
+
+impl Draft<'_> {
+    fn queue_on(&mut self, keys: impl IntoIterator<Item: Hash>) {
+        let shared = &self.runner.0;
+        let mut hashes = Vec::from_iter(keys.into_iter().map(|key| shared.hasher.hash_one(key)));
+        if let Line::Keys(_, earlier) = &self.plan.line {
+            hashes.extend_from_slice(earlier);
+        }
+        hashes.sort_unstable();
+        hashes.dedup();
+        if !hashes.is_empty() {
+            self.plan.line = Line::Keys(shared.keys.clone(), hashes.into());
+        }
+    }
+}
+
+macro_rules! settings {
+    ($($builder:ident),*) => {$(
+        impl<'a> $builder<'a> {
+            /// The time for this whole call, in place of the policy's. It counts from the first
+            /// poll of `run`.
+            pub fn deadline(mut self, deadline: Duration) -> Self {
+                self.call.plan.policy.deadline = deadline;
+                self
+            }
+
+            /// The driver's options. A field that is set wins. The rest default to snapshot reads,
+            /// majority writes and the primary, whatever the URI says.
+            ///
+            /// With a write concern below majority, a failover can undo an `Ok`.
+            pub fn options(mut self, options: TransactionOptions) -> Self {
+                let kept = &mut self.call.plan.options;
+                let earlier = std::mem::replace(kept, options);
+                kept.read_concern = kept.read_concern.take().or(earlier.read_concern);
+                kept.write_concern = kept.write_concern.take().or(earlier.write_concern);
+                kept.max_commit_time = kept.max_commit_time.or(earlier.max_commit_time);
+                let criteria = kept.selection_criteria.take();
+                kept.selection_criteria = criteria.or(earlier.selection_criteria);
+                self
+            }
+
+            /// Gives up when `signal` completes, unless the commit has been sent: then the call
+            /// goes on to find out what happened. Any of several signals cancels.
+            pub fn cancel_on(mut self, signal: impl Future + Send + 'a) -> Self {
+                self.call.cancel.add(signal);
+                self
+            }
+
+            /// Says what this call will write, such as account ids, so that calls with a value in
+            /// common take turns instead of conflicting. The values are shared by the whole runner.
+            ///
+            /// Order and repeats do not matter, and a wrong value only costs speed. Use one type
+            /// for one kind of value: `1_i32` and `1_i64` hash differently.
+            pub fn queue_on(mut self, values: impl IntoIterator<Item: Hash>) -> Self {
+                self.call.queue_on(values);
+                self
+            }
+
+            /// Makes the transaction see everything up to an earlier [`Report::commit_time`].
+            pub fn after(mut self, time: CommitTime) -> Self {
+                self.call.plan.after = Some(time);
+                self
+            }
+
+            /// Lets this call run inside another call's closure, as an independent transaction.
+            ///
+            /// It commits even if the outer one aborts, runs again whenever the outer one retries,
+            /// and conflicts until its deadline if both write the same document.
+            pub fn allow_nested(mut self) -> Self {
+                self.call.plan.allow_nested = true;
+                self
+            }
+        }
+
+        impl fmt::Debug for $builder<'_> {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                let mut fields = f.debug_struct(stringify!($builder));
+                fields.field("name", &self.call.plan.named.name).finish_non_exhaustive()
+            }
+        }
+    )*};
+}
+settings!(Transaction, KeyedTransaction);
+
+impl<'a> Transaction<'a> {
+    pub(super) fn new(runner: Runner, plan: Box<Plan>) -> Self {
+        let cancel = Cancel::default();
+        let call = Draft {
+            runner,
+            plan,
+            cancel,
+        };
+        Self { call }
+    }
+
+    /// Makes the work take effect once under `key`, across retries, processes and crashes.
+    ///
+    /// The same key, transaction name and `request` return the stored result without running the
+    /// closure. The same key with another name or request fails with [`Reason::KeyReused`]. A key
+    /// is any text of 1 to 512 bytes. Only a hash of the request is stored.
+    ///
+    /// # Example
+    ///
+    /// ```
+    /// use mongodb::bson::{Document, doc};
+    ///
+    /// # async fn example(runner: mongo_txn::Runner) -> Result<(), mongo_txn::Error> {
+    /// let orders = runner.database().collection::<Document>("orders");
+    /// let order = doc! { "item": "widget", "count": 3 };
+    /// let receipt = runner
+    ///     .transaction("place-order")
+    ///     .key("order-42", &order)
+    ///     .run(async |txn| Ok(orders.insert_one(&order).session(txn).await?.inserted_id))
+    ///     .await?;
+    /// println!("order {}, replayed: {}", receipt.value, receipt.replayed);
+    /// # Ok(()) }
+    /// ```
+    pub fn key<R>(self, key: impl AsRef<str>, request: &R) -> KeyedTransaction<'a>
+    where
+        R: Serialize + ?Sized,
+    {
+        let key = key.as_ref();
+        let fingerprint = check_key(key).and_then(|()| {
+            codec::fingerprint(&self.call.plan.named.name, request)
+                .map_err(|error| Refusal::new(Reason::InvalidRequest, error))
+        });
+        KeyedTransaction {
+            call: self.call,
+            key: key.to_owned(),
+            fingerprint,
+        }
+    }
+
+    /// Runs `work` in a transaction, on the terms of [`with_retry`](crate::with_retry).
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Rejected`] and [`Error::Failed`] mean that nothing was committed.
+    /// [`Error::Unknown`] means that it may have been.
+    pub async fn run<T, E, F>(self, work: F) -> Result<T, Error<E>>
+    where
+        F: AsyncFnOnce(&mut Txn) -> Result<T, E> + Clone,
+        E: TxnError,
+    {
+        self.run_with_report(work).await.0
+    }
+
+    /// Like [`run`](Self::run), and also returns what happened along the way.
+    pub async fn run_with_report<T, E, F>(self, work: F) -> (Result<T, Error<E>>, Report)
+    where
+        F: AsyncFnOnce(&mut Txn) -> Result<T, E> + Clone,
+        E: TxnError,
+    {
+        let (answer, report) = run(self.call.plan, self.call.cancel, None, work).await;
+        (answer.map(|receipt| receipt.value), report)
+    }
+}
+
+impl KeyedTransaction<'_> {
+    /// Runs `work` and stores its result with its writes, or returns the result that is already
+    /// stored. While another call holds the key, this one waits for it.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Rejected`] and [`Error::Failed`] mean that this call committed nothing and left the
+    /// key as it found it. [`Error::Unknown`] means that this call or an earlier one may have
+    /// committed; sending the same key and request again is always safe.
+    pub async fn run<T, E, F>(self, work: F) -> Result<Receipt<T>, Error<E>>
+    where
+        F: AsyncFnOnce(&mut Txn) -> Result<T, E> + Clone,
+        T: Serialize + DeserializeOwned,
+        E: TxnError,
+    {
+        self.run_with_report(work).await.0
+    }
+
+    /// Like [`run`](Self::run), and also returns what happened along the way.
+    pub async fn run_with_report<T, E, F>(self, work: F) -> (Result<Receipt<T>, Error<E>>, Report)
+    where
+        F: AsyncFnOnce(&mut Txn) -> Result<T, E> + Clone,
+        T: Serialize + DeserializeOwned,
+        E: TxnError,
+    {
+        let (store, mut plan) = (self.call.runner.0.store.clone(), self.call.plan);
+        match self.fingerprint {
+            Err(refusal) => plan.refusal = Some(refusal),
+            Ok(_) if plan.policy.deadline >= store.retention => {
+                plan.refusal = Some(Reason::RetentionTooShort.into());
+            }
+            Ok(print) => plan.claim = Some(Arc::new(Claim::work::<T>(store, self.key, print))),
+        }
+        run(plan, self.call.cancel, Some(Keyed::by_serde()), work).await
+    }
+}

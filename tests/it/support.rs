@@ -1,0 +1,61 @@
+//! What most tests start from: a database of their own, behind a proxy of their own.
+
+use mongo_txn::{
+    Runner,
+    testing::{Cluster, Proxy},
+};
+use mongodb::{
+    Client, ClientSession, Collection, Database,
+    bson::{Document, doc, oid::ObjectId},
+    error::Error as MongoError,
+};
+
+pub struct Fixture {
+    pub proxy: Proxy,
+    /// Goes through the proxy, as do `db`, `runner` and `counters`.
+    pub client: Client,
+    pub db: Database,
+    pub runner: Runner,
+    pub counters: Collection<Document>,
+    /// The same database, past the proxy and its faults.
+    pub direct: Database,
+}
+
+impl Fixture {
+    /// On the one-node replica set that all tests share.
+    pub async fn new() -> Self {
+        Self::on(Cluster::shared().await).await
+    }
+
+    /// The counters `a` and `b` start at 0.
+    pub async fn on(cluster: &Cluster) -> Self {
+        let name = format!("test_{}", ObjectId::new());
+        let proxy = Proxy::start(cluster).await.unwrap();
+        let client = proxy.client().await;
+        let db = client.database(&name);
+        let counters = db.collection("counters");
+        let zeroes = ["a", "b"].map(|id| doc! { "_id": id, "n": 0 });
+        counters.insert_many(zeroes).await.unwrap();
+        Self {
+            runner: Runner::new(&db),
+            direct: cluster.client().await.database(&name),
+            proxy,
+            client,
+            db,
+            counters,
+        }
+    }
+
+    pub async fn increment(&self, id: &str, session: &mut ClientSession) -> Result<(), MongoError> {
+        let by_one = doc! { "$inc": { "n": 1 } };
+        let update = self.counters.update_one(doc! { "_id": id }, by_one);
+        update.session(session).await.map(drop)
+    }
+
+    /// The committed value of a counter.
+    pub async fn count(&self, id: &str) -> i32 {
+        let counters = self.direct.collection::<Document>("counters");
+        let counter = counters.find_one(doc! { "_id": id }).await.unwrap();
+        counter.unwrap().get_i32("n").unwrap()
+    }
+}
