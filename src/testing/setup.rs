@@ -87,17 +87,18 @@ fn set_config(layout: &Layout, name: &str, role: Role) -> Document {
 
 /// Makes `node` primary without a priority, which would take the office back after a failover.
 async fn elect(servers: &Deployment, node: usize) -> Result<()> {
-    let has_rivals = servers.layout.with_role(Role::Member).len() > 1;
+    let members = servers.layout.with_role(Role::Member).len() as i32;
+    let has_rivals = members > 1;
     let elected = || async {
         if has_rivals && servers.says(node, "secondary").await {
             // A lost election is simply called again.
             let _ = servers.command(node, doc! { "replSetStepUp": 1 }).await;
         }
-        // Until a majority has a write of this term, the first transactions would stall.
+        // Every member must be replicating: one that a fault catches choosing its source stalls.
         let write = doc! {
             "appendOplogNote": 1,
             "data": { "ready": true },
-            "writeConcern": { "w": "majority", "wtimeout": 10_000 },
+            "writeConcern": { "w": members, "wtimeout": 10_000 },
         };
         servers.is_primary(node).await
             && (!has_rivals || servers.command(node, write).await.is_ok())
