@@ -59,3 +59,9 @@ impl Fixture {
         counter.unwrap().get_i32("n").unwrap()
     }
 }
+
+/// Lets one test at a time run a cluster of its own, so that they do not starve each other of CPU.
+pub async fn heavy_slot() -> tokio::sync::MutexGuard<'static, ()> {
+    static SLOT: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+    SLOT.lock().await
+}
