@@ -1,5 +1,6 @@
 //! The integration tests, as one binary so that they link once and share servers.
 
+mod cli;
 mod servers;
 mod shapes;
 mod support;

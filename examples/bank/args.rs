@@ -1,0 +1,68 @@
+//! The command line.
+
+use std::{env, time::Duration};
+
+use clap::{ArgAction, Parser, Subcommand, error::ErrorKind};
+
+use crate::{problem::Problem, settings::Settings, teller, up};
+
+/// A small bank that shows mongo-txn at work. Start with `bank demo`.
+#[derive(Parser)]
+#[command(name = "bank", version)]
+#[command(after_help = "Exit codes: 0 committed, 1 not committed, 2 usage, 3 unknown.")]
+pub struct Args {
+    #[command(subcommand)]
+    pub command: Command,
+
+    #[command(flatten, next_help_heading = "Common options")]
+    pub settings: Settings,
+
+    /// Print JSON instead of text
+    #[arg(long, global = true)]
+    pub json: bool,
+
+    /// Log failed attempts to standard error; twice, log every attempt
+    #[arg(short, long, global = true, action = ArgAction::Count)]
+    pub verbose: u8,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Start a replica set, print its URI and keep it until interrupted
+    Up(up::Options),
+    #[command(flatten)]
+    Teller(teller::Request),
+}
+
+impl Args {
+    /// Parses the command line. A request for help is answered here, and ends the process.
+    pub fn read() -> Result<Self, Problem> {
+        Self::try_parse().map_err(|error| match error.kind() {
+            ErrorKind::DisplayHelp
+            | ErrorKind::DisplayVersion
+            | ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => error.exit(),
+            _ => Problem::usage(summarize(&error)),
+        })
+    }
+
+    /// Whether a command line that does not parse asked for JSON.
+    pub fn mention_json() -> bool {
+        env::args_os().any(|arg| arg == "--json")
+    }
+}
+
+/// The complaint and any tip, without the usage text.
+fn summarize(error: &clap::Error) -> String {
+    let text = error.to_string();
+    let paragraphs = text.trim_start_matches("error: ").split("\n\n");
+    let kept = paragraphs.filter(|p| !p.starts_with("Usage:") && !p.starts_with("For more"));
+    Vec::from_iter(kept).join("; ")
+}
+
+/// A duration above zero with a unit, such as `250ms`, `1.5s` or `2 min`.
+pub fn duration(text: &str) -> Result<Duration, &'static str> {
+    let parsed = humantime::parse_duration(&text.to_lowercase()).ok();
+    parsed
+        .filter(|duration| !duration.is_zero())
+        .ok_or("write a time above zero with a unit, such as 250ms, 1.5s or 2min")
+}

@@ -1,0 +1,87 @@
+//! Results go to standard output, as text or JSON. Everything else goes to standard error.
+
+use std::{
+    env,
+    fmt::Display,
+    io::{self, Write},
+};
+
+use serde_json::{Value, json};
+use tracing::Level;
+use tracing_subscriber::{filter::Targets, fmt, prelude::*};
+
+use crate::problem::{Exit, Problem};
+
+#[derive(Clone, Copy)]
+pub struct Output {
+    json: bool,
+}
+
+impl Output {
+    /// Also turns on the crate's log, if `verbose` asks for it.
+    pub fn new(json: bool, verbose: u8) -> Self {
+        if verbose > 0 {
+            let level = [Level::INFO, Level::DEBUG][usize::from(verbose > 1)];
+            let log = fmt::layer().with_writer(io::stderr);
+            tracing_subscriber::registry()
+                .with(log.log_internal_errors(false))
+                .with(Targets::new().with_target("mongo_txn", level))
+                .init();
+        }
+        Self { json }
+    }
+
+    /// Prints a result in the form that was asked for.
+    pub fn result(self, text: impl Display, json: Value) {
+        self.text(text);
+        self.json(json);
+    }
+
+    /// Prints a line unless JSON was asked for.
+    pub fn text(self, line: impl Display) {
+        if !self.json {
+            self.print(line);
+        }
+    }
+
+    /// Prints a value if JSON was asked for.
+    pub fn json(self, value: Value) {
+        if self.json {
+            self.print(value);
+        }
+    }
+
+    /// Prints a remark on standard error.
+    pub fn note(self, line: impl Display) {
+        let _ = writeln!(io::stderr(), "{line}");
+    }
+
+    /// Prints a problem as one line, and returns its exit code.
+    pub fn problem(self, problem: &Problem) -> Exit {
+        let message = without_uris(&problem.message);
+        let message = Vec::from_iter(message.split_whitespace()).join(" ");
+        self.note(format_args!("bank: {message}"));
+        self.json(json!({ "outcome": problem.exit, "code": problem.code, "message": message }));
+        problem.exit
+    }
+
+    /// Unlike `println!` it does not panic, which would replace a commit's exit code with another.
+    fn print(self, line: impl Display) {
+        if let Err(error) = writeln!(io::stdout(), "{line}")
+            && error.kind() != io::ErrorKind::BrokenPipe
+        {
+            self.note(format_args!("bank: could not print the result: {error}"));
+        }
+    }
+}
+
+/// A URI typed in the wrong place comes back in a message, and may hold a password.
+fn without_uris(message: &str) -> String {
+    let args = env::args_os().map(|arg| arg.to_string_lossy().into_owned());
+    args.fold(message.to_owned(), |message, arg| {
+        match arg.split_once("://") {
+            Some((_, rest)) if rest.contains(['@', '=']) => message.replace(rest, "..."),
+            _ => message,
+        }
+    })
+}

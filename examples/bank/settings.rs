@@ -1,0 +1,118 @@
+//! From the common options to a `Runner`.
+
+use std::{
+    fs::File,
+    io::{self, Read},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use mongo_txn::{Config, ConfigError, Policy, Runner};
+use mongodb::{Client, error::Error as MongoError, options::ClientOptions};
+use tokio::time::timeout;
+
+use crate::{args, problem::Problem};
+
+const DEFAULT_DATABASE: &str = "bank";
+const LARGEST_POLICY_FILE: u64 = 1 << 20;
+const CLEAN_UP: Duration = Duration::from_secs(1);
+
+#[derive(clap::Args)]
+pub struct Settings {
+    /// The replica set, as `bank up` prints it. The database is the URI's, or `bank`
+    #[arg(long, global = true, env = "BANK_URI", hide_env_values = true)]
+    pub uri: Option<String>,
+
+    /// The time allowed for each call, such as 2s [default: the policy's]
+    #[arg(long, global = true, value_name = "TIME", value_parser = args::duration)]
+    pub deadline: Option<Duration>,
+
+    /// A TOML file of time limits and retry rules [default: the `interactive` preset]
+    #[arg(long, global = true, value_name = "FILE")]
+    pub policy: Option<PathBuf>,
+}
+
+impl Settings {
+    /// A runner on `--uri`.
+    pub async fn connect(&self) -> Result<Runner, Problem> {
+        let uri = self.uri.as_deref().map(str::trim);
+        let uri = uri.filter(|uri| !uri.is_empty()).ok_or_else(|| {
+            Problem::usage("no server was named: pass --uri or set BANK_URI; `bank up` starts one")
+        })?;
+        self.connect_to(uri).await
+    }
+
+    /// A runner on `uri`. No server is contacted until its first call.
+    pub async fn connect_to(&self, uri: &str) -> Result<Runner, Problem> {
+        let config = self.policy.as_deref().map(read_config).transpose()?;
+        let policy = config.as_ref().map(|config| config.policy().clone());
+        let policy = policy.unwrap_or_else(Policy::interactive);
+
+        let parsed = ClientOptions::parse(uri).await;
+        let mut options = parsed.map_err(|error| bad_uri(uri, &error))?;
+        policy.apply_connect_limit(&mut options);
+        let client = Client::with_options(options).map_err(|error| bad_uri(uri, &error))?;
+
+        let runner = self.build(&client, config.unwrap_or_default(), policy);
+        runner.map_err(Problem::usage)
+    }
+
+    fn build(&self, client: &Client, config: Config, base: Policy) -> Result<Runner, ConfigError> {
+        let database = client.default_database();
+        let database = database.unwrap_or_else(|| client.database(DEFAULT_DATABASE));
+        let mut builder = Runner::builder(&database).config(config.clone());
+        let Some(deadline) = self.deadline else {
+            return builder.policy(base).build();
+        };
+        for (name, _) in config.profiles() {
+            builder = builder.profile(name, move |profile| profile.deadline(deadline));
+        }
+        let policy = base.to_builder().deadline(deadline).build()?;
+        builder.policy(policy).build()
+    }
+}
+
+/// Gives clean-up that is still under way, such as an abort, a moment before the process ends.
+pub async fn disconnect(runner: &Runner) {
+    let client = runner.database().client().clone();
+    let _ = timeout(CLEAN_UP, client.shutdown()).await;
+}
+
+pub fn read_config(path: &Path) -> Result<Config, Problem> {
+    let file = path.display();
+    let text = read_text(path)
+        .map_err(|error| Problem::usage(format!("cannot read the policy file {file}: {error}")))?;
+    toml::from_str(&text).map_err(|error| {
+        // A mistake that involves the whole file has no line of its own.
+        let span = error.span().filter(|span| span.end > 0);
+        let before = span.and_then(|span| text.get(..span.start));
+        let line = before.map(|before| format!(", line {}", before.split('\n').count()));
+        let line = line.unwrap_or_default();
+        Problem::usage(format!("{file}{line}: {}", error.message()))
+    })
+}
+
+fn read_text(path: &Path) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    let mut file = File::open(path)?.take(LARGEST_POLICY_FILE);
+    if file.read_to_end(&mut bytes)? as u64 == LARGEST_POLICY_FILE {
+        return Err(io::Error::other(
+            "it is 1 MiB or more; is it the right file?",
+        ));
+    }
+    let text = String::from_utf8(bytes).ok();
+    text.filter(|text| !text.contains('\0'))
+        .ok_or_else(|| io::Error::other("it is not UTF-8 text; save it as UTF-8"))
+}
+
+/// The driver's explanation can quote any part of the URI, so it is shown only if none is secret.
+fn bad_uri(uri: &str, error: &MongoError) -> Problem {
+    let lowercase = uri.to_lowercase();
+    let has_secret = ["@", "password", "token"].map(|mark| lowercase.contains(mark));
+    let why = match has_secret.contains(&true) {
+        true => "special characters in a password must be percent-encoded".to_owned(),
+        false => error.kind.to_string(),
+    };
+    let form = "mongodb://[user:password@]host:port/[database][?options]";
+    Problem::usage(format!("the URI is not usable ({why}): write it as {form}"))
+}
