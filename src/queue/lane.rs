@@ -19,15 +19,19 @@ use super::{Admission, Age, Turn};
 const RISE: f64 = 0.25;
 const FALL: f64 = 0.375;
 
-/// Retries that must commit, with no two calls committing side by side, to make the lane serial.
+/// Contested commits in a row, none beside another, after which the lane tries being serial.
 const SERIAL_AFTER: u32 = 12;
+
+/// Each trial that fails doubles the evidence needed for the next, up to this many times.
+const MOST_DOUBLINGS: u32 = 6;
 
 /// While serial, one first attempt in this many skips the line, to find out if that is still right.
 const SCOUT_EVERY: u32 = 12;
 
-/// Conflicts in a row that show that waiting here does not help, as when another process holds the
-/// document.
-const FRUITLESS_AFTER: u32 = 24;
+/// Conflicts with no retry committing that show that being serial does not help, as when another
+/// process holds the document. It takes few on trial, and more once a retry has committed.
+const FRUITLESS_ON_TRIAL: u32 = 4;
+const FRUITLESS_ONCE_PROVEN: u32 = 32;
 
 /// A call with this many conflicts says more about its own document than about the lane.
 const STUCK_AFTER: u32 = 12;
@@ -46,6 +50,22 @@ pub(super) struct Run {
     pub to: Instant,
 }
 
+enum Mode {
+    Open {
+        lone_commits: u32,
+    },
+    Serial {
+        conflicts_left: u32,
+        until_scout: u32,
+    },
+}
+
+impl Default for Mode {
+    fn default() -> Self {
+        Self::Open { lone_commits: 0 }
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Lane {
     /// The limit on slots, less the one that there always is.
@@ -53,17 +73,17 @@ pub(crate) struct Lane {
     holders: HashSet<Age>,
     retries: Line,
     first_attempts: Line,
-    /// Retries that have committed since two calls last committed side by side.
-    serial_commits: u32,
-    conflicts_in_a_row: u32,
-    since_scout: u32,
+    mode: Mode,
+    failed_trials: u32,
+    /// A holder has conflicted since the last commit.
+    contested: bool,
     last_commit: Option<Run>,
     usual_stay: Duration,
 }
 
 impl Lane {
     pub(super) fn is_serial(&self) -> bool {
-        self.serial_commits >= SERIAL_AFTER
+        matches!(self.mode, Mode::Serial { .. })
     }
 
     /// How long a holder may keep its slot before the lane moves on without it.
@@ -76,7 +96,7 @@ impl Lane {
         if self.is_serial() && self.last_commit.is_some_and(stale) {
             self.open();
         }
-        if conflicts == 0 && (!self.is_serial() || self.scouts()) {
+        if conflicts == 0 && self.lets_first_attempt_pass() {
             return Admission::Now(Turn::Free);
         }
         if self.has_room() {
@@ -93,13 +113,29 @@ impl Lane {
 
     pub(super) fn committed(&mut self, age: Age, conflicts: u32, run: Run, now: Instant) {
         let overlaps = |other: Run| other.from < run.to && run.from < other.to;
-        if self.last_commit.replace(run).is_some_and(overlaps) {
-            self.open();
-        } else if conflicts > 0 {
-            self.serial_commits = self.serial_commits.saturating_add(1);
+        let (retried, contested) = (conflicts > 0, std::mem::take(&mut self.contested));
+        let side_by_side = self.last_commit.replace(run).is_some_and(overlaps);
+        if retried {
+            self.failed_trials = 0;
+        }
+        match &mut self.mode {
+            _ if side_by_side => self.open(),
+            Mode::Serial { conflicts_left, .. } if retried => {
+                *conflicts_left = FRUITLESS_ONCE_PROVEN;
+            }
+            Mode::Open { lone_commits } if retried || contested => {
+                *lone_commits += 1;
+                if *lone_commits >= SERIAL_AFTER << self.failed_trials {
+                    self.extra_slots = 0.0;
+                    self.mode = Mode::Serial {
+                        conflicts_left: FRUITLESS_ON_TRIAL,
+                        until_scout: SCOUT_EVERY,
+                    };
+                }
+            }
+            _ => {}
         }
         if self.holders.contains(&age) {
-            self.conflicts_in_a_row = 0;
             self.usual_stay = (self.usual_stay * 7 + now.saturating_duration_since(run.from)) / 8;
             if !self.retries.is_empty() {
                 self.adjust(RISE);
@@ -114,9 +150,13 @@ impl Lane {
         if conflicts < STUCK_AFTER {
             self.adjust(-FALL);
         }
-        self.conflicts_in_a_row = self.conflicts_in_a_row.saturating_add(1);
-        if self.conflicts_in_a_row >= FRUITLESS_AFTER {
-            self.open();
+        self.contested = true;
+        if let Mode::Serial { conflicts_left, .. } = &mut self.mode {
+            *conflicts_left -= 1;
+            if *conflicts_left == 0 {
+                self.failed_trials = MOST_DOUBLINGS.min(self.failed_trials + 1);
+                self.open();
+            }
         }
     }
 
@@ -137,23 +177,25 @@ impl Lane {
 
     /// Stops holding first attempts back.
     pub(super) fn open(&mut self) {
-        self.serial_commits = 0;
+        self.mode = Mode::default();
         while let Some((_, wake)) = self.first_attempts.pop_first() {
             let _ = wake.send(Turn::Free);
         }
     }
 
-    fn scouts(&mut self) -> bool {
-        self.since_scout = (self.since_scout + 1) % SCOUT_EVERY;
-        self.since_scout == 0
+    fn lets_first_attempt_pass(&mut self) -> bool {
+        let Mode::Serial { until_scout, .. } = &mut self.mode else {
+            return true;
+        };
+        *until_scout = until_scout.checked_sub(1).unwrap_or(SCOUT_EVERY - 1);
+        *until_scout == 0
     }
 
     fn adjust(&mut self, change: f64) {
-        let stride = (self.extra_slots / 8.0).max(1.0);
-        self.extra_slots = match self.is_serial() {
-            true => 0.0,
-            false => (self.extra_slots + change * stride).max(0.0),
-        };
+        if !self.is_serial() {
+            let stride = (self.extra_slots / 8.0).max(1.0);
+            self.extra_slots = (self.extra_slots + change * stride).max(0.0);
+        }
     }
 
     fn has_room(&self) -> bool {

@@ -4,6 +4,8 @@
 
 mod keys;
 mod lane;
+#[cfg(test)]
+mod tests;
 
 use std::{
     convert::Infallible,

@@ -11,6 +11,8 @@ mod health;
 mod pending;
 mod resolve;
 mod standing;
+#[cfg(test)]
+mod waiting_tests;
 
 use std::time::Duration;
 

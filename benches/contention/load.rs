@@ -1,0 +1,157 @@
+//! Runs one workload through one contender in this process.
+
+use std::{
+    sync::atomic::{AtomicU32, Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use futures_util::FutureExt;
+use mongo_txn::{Runner, Txn, with_retry};
+use mongodb::{
+    Database,
+    options::{ReadConcern, ReadPreference, TransactionOptions, WriteConcern},
+};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    common::Accounts,
+    workload::{Pick, Workload},
+};
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+pub enum Contender {
+    Driver,
+    Bare,
+    NoHints,
+    QueueOn,
+}
+
+impl Contender {
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Driver => "driver",
+            Self::Bare => "with_retry",
+            Self::NoHints => "no hints",
+            Self::QueueOn => "queue_on",
+        }
+    }
+}
+
+/// What a group of tasks did in one run.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Tally {
+    /// Of every commit, including those that ended after the run's time was up.
+    pub latencies_ms: Vec<f64>,
+    pub commits_in_time: u32,
+    pub attempts: u32,
+    pub failures: u32,
+}
+
+impl Tally {
+    pub fn add(&mut self, other: Self) {
+        self.latencies_ms.extend(other.latencies_ms);
+        self.commits_in_time += other.commits_in_time;
+        self.attempts += other.attempts;
+        self.failures += other.failures;
+    }
+}
+
+#[derive(Clone)]
+struct Caller {
+    contender: Contender,
+    runner: Runner,
+    accounts: Accounts,
+    think: Duration,
+}
+
+/// One tally for each of the workload's groups.
+pub async fn run(
+    db: &Database,
+    workload: &Workload,
+    contender: Contender,
+    length: Duration,
+    seed: u64,
+) -> Result<Vec<Tally>> {
+    // A new runner has learnt nothing, so the time it takes to adapt is part of the result.
+    let caller = Caller {
+        contender,
+        runner: Runner::new(db),
+        accounts: Accounts::of(db),
+        think: workload.think,
+    };
+    let (start, mut rng) = (Instant::now(), fastrand::Rng::with_seed(seed));
+    let mut tasks = Vec::new();
+    for (index, group) in workload.groups.iter().enumerate() {
+        for task in 0..group.tasks {
+            let looping = closed_loop(caller.clone(), group.pick, task, rng.fork(), start, length);
+            tasks.push((index, tokio::spawn(looping)));
+        }
+    }
+    let mut tallies = vec![Tally::default(); workload.groups.len()];
+    for (index, task) in tasks {
+        tallies[index].add(task.await?);
+    }
+    Ok(tallies)
+}
+
+async fn closed_loop(
+    caller: Caller,
+    pick: Pick,
+    task: u32,
+    mut rng: fastrand::Rng,
+    start: Instant,
+    length: Duration,
+) -> Tally {
+    let (mut tally, attempts) = (Tally::default(), AtomicU32::new(0));
+    while start.elapsed() < length {
+        let pair = pick.accounts(task, start.elapsed().div_duration_f64(length), &mut rng);
+        let called = Instant::now();
+        if caller.transfer(pair, &attempts).await {
+            let latency = called.elapsed();
+            tally.latencies_ms.push(latency.as_secs_f64() * 1e3);
+            tally.commits_in_time += u32::from(start.elapsed() < length);
+        } else {
+            tally.failures += 1;
+        }
+    }
+    tally.attempts = attempts.into_inner();
+    tally
+}
+
+impl Caller {
+    async fn transfer(&self, pair: [u32; 2], attempts: &AtomicU32) -> bool {
+        let work = async |txn: &mut Txn| {
+            attempts.fetch_add(1, Relaxed);
+            self.accounts.transfer(txn, pair, self.think).await
+        };
+        let call = || self.runner.transaction("transfer");
+        match self.contender {
+            Contender::Driver => self.by_driver(pair, attempts).await.is_ok(),
+            Contender::Bare => with_retry(self.accounts.0.client(), work).await.is_ok(),
+            Contender::NoHints => call().run(work).await.is_ok(),
+            Contender::QueueOn => call().queue_on(pair).run(work).await.is_ok(),
+        }
+    }
+
+    async fn by_driver(&self, pair: [u32; 2], attempts: &AtomicU32) -> mongodb::error::Result<()> {
+        // What this crate uses by default.
+        let options = TransactionOptions::builder()
+            .read_concern(ReadConcern::snapshot())
+            .write_concern(WriteConcern::majority())
+            .selection_criteria(Some(ReadPreference::Primary.into()))
+            .max_commit_time(Duration::from_secs(9))
+            .build();
+        let mut session = self.accounts.0.client().start_session().await?;
+        let start = session.start_transaction().with_options(options);
+        start
+            .and_run((self, attempts), |session, (caller, attempts)| {
+                attempts.fetch_add(1, Relaxed);
+                caller
+                    .accounts
+                    .transfer(session, pair, caller.think)
+                    .boxed()
+            })
+            .await
+    }
+}

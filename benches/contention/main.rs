@@ -1,0 +1,162 @@
+//! This crate against the driver's `and_run`, under contention. `docs/performance.md` has the method.
+
+mod chart;
+#[path = "../common/mod.rs"]
+mod common;
+mod fleet;
+mod load;
+mod table;
+mod workload;
+
+use std::{path::PathBuf, time::Duration};
+
+use anyhow::Result;
+use clap::{Parser, builder::PossibleValuesParser};
+use mongo_txn::testing::Cluster;
+use mongodb::{Database, bson::doc};
+
+use common::Accounts;
+use load::{Contender, Tally};
+use table::Row;
+use workload::{ACCOUNTS, HELD_PAIR, Pick, WORKLOADS, Workload};
+
+const DATABASE: &str = "bench";
+
+#[derive(Parser)]
+struct Options {
+    /// The workloads to run [default: all]
+    #[arg(value_parser = PossibleValuesParser::new(WORKLOADS.iter().map(|w| w.name)))]
+    workloads: Vec<String>,
+    /// The length of one run
+    #[arg(long, default_value = "5s", value_parser = humantime::parse_duration)]
+    length: Duration,
+    /// How many times each contender runs each workload
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: u32,
+    /// What to compare with the driver
+    #[arg(long, value_delimiter = ',', default_value = "bare,no-hints,queue-on")]
+    through: Vec<Contender>,
+    /// Draw a chart into this SVG file
+    #[arg(long)]
+    chart: Option<PathBuf>,
+    /// Passed by `cargo bench`
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    if fleet::serve_if_member().await? {
+        return Ok(());
+    }
+    let options = Options::parse();
+    let chosen = |w: &&Workload| {
+        options.workloads.is_empty() || options.workloads.iter().any(|name| name == w.name)
+    };
+    let workloads = Vec::from_iter(WORKLOADS.iter().filter(chosen));
+
+    println!("{}", table::HEADER);
+    let mut rows = Vec::new();
+    for workloads in workloads.chunk_by(|a, b| a.nodes == b.nodes) {
+        let cluster = common::replica_set(workloads[0].nodes).await?;
+        let db = cluster.client().await.database(DATABASE);
+        open_connections(&db).await?;
+        let warm_up = Duration::from_secs(1);
+        run_once(&cluster, &db, &WORKLOADS[0], Contender::Driver, warm_up, 0).await?;
+
+        let mut alone = None;
+        for workload in workloads {
+            let measured = measure(&cluster, &db, workload, &options).await?;
+            if workload.name.starts_with("alone") {
+                alone = Some(measured[0].commits.median);
+            }
+            measured.iter().for_each(|row| row.print(alone));
+            rows.extend(measured);
+        }
+    }
+    if let Some(path) = options.chart {
+        std::fs::write(path, chart::draw(&rows)?)?;
+    }
+    Ok(())
+}
+
+async fn measure(
+    cluster: &Cluster,
+    db: &Database,
+    workload: &Workload,
+    options: &Options,
+) -> Result<Vec<Row>> {
+    let contenders = [&[Contender::Driver], &options.through[..]].concat();
+    let mut runs = vec![Vec::new(); contenders.len()];
+    for round in 0..options.rounds as usize {
+        // Each round starts with another contender, so that none always follows the same one.
+        for turn in 0..contenders.len() {
+            let index = (round + turn) % contenders.len();
+            let (contender, seed) = (contenders[index], round as u64);
+            let run = run_once(cluster, db, workload, contender, options.length, seed);
+            runs[index].push(run.await?);
+        }
+    }
+
+    let mut rows = Vec::new();
+    for (index, group) in workload.groups.iter().enumerate() {
+        let rounds = |of: usize| Vec::from_iter(runs[of].iter().map(|run| &run[index]));
+        let name = format!("{} {}", workload.name, group.label);
+        for (of, contender) in contenders.iter().enumerate() {
+            let (name, own, driver) = (name.trim_end().to_owned(), rounds(of), rounds(0));
+            rows.push(Row::new(name, *contender, &own, &driver, options.length));
+        }
+    }
+    Ok(rows)
+}
+
+async fn run_once(
+    cluster: &Cluster,
+    db: &Database,
+    workload: &Workload,
+    contender: Contender,
+    length: Duration,
+    seed: u64,
+) -> Result<Vec<Tally>> {
+    let accounts = Accounts::of(db);
+    accounts.reset(ACCOUNTS).await?;
+    if workload.groups.iter().any(|group| group.pick == Pick::Held) {
+        hold_pair(cluster, length).await?;
+    }
+    let tallies = if workload.processes > 1 {
+        let orders = fleet::Orders {
+            uri: cluster.uri().to_owned(),
+            workload: workload.name.to_owned(),
+            contender,
+            length,
+        };
+        fleet::run(&orders, workload.processes).await?
+    } else {
+        load::run(db, workload, contender, length, seed).await?
+    };
+    let commits = tallies.iter().map(|tally| tally.latencies_ms.len()).sum();
+    accounts.check_books(commits).await?;
+    Ok(tallies)
+}
+
+/// Keeps an uncommitted write on the pair, from another client, until the run is over.
+async fn hold_pair(cluster: &Cluster, length: Duration) -> Result<()> {
+    let client = cluster.client().await;
+    let mut session = client.start_session().await?;
+    session.start_transaction().await?;
+    let accounts = Accounts::of(&client.database(DATABASE));
+    let hold = accounts.transfer(&mut session, HELD_PAIR, Duration::ZERO);
+    hold.await?;
+    tokio::spawn(async move {
+        tokio::time::sleep(length + Duration::from_millis(50)).await;
+        session.abort_transaction().await
+    });
+    Ok(())
+}
+
+/// Fills the driver's pool, so that no contender pays for connecting.
+async fn open_connections(db: &Database) -> Result<()> {
+    let pings = (0..200).map(|_| db.run_command(doc! { "ping": 1 }).into_future());
+    futures_util::future::try_join_all(pings).await?;
+    Ok(())
+}

@@ -1,0 +1,77 @@
+//! From tallies to the figures that are printed and drawn.
+
+use std::time::Duration;
+
+use crate::{
+    common::{Rounds, quantile},
+    load::{Contender, Tally},
+};
+
+pub const HEADER: &str = "\
+| workload | through | commits/s | × driver | × alone | p50 ms | p99 ms | p99 × driver | attempts | failed |
+|---|---|--:|--:|--:|--:|--:|--:|--:|--:|";
+
+pub struct Row {
+    pub workload: String,
+    pub contender: Contender,
+    pub commits: Rounds,
+    /// The median of each round's ratio, so that drift between rounds cancels out.
+    pub commits_to_driver: f64,
+    pub p99_to_driver: f64,
+    p50: Rounds,
+    p99: Rounds,
+    attempts: Rounds,
+    failures: u32,
+}
+
+impl Row {
+    /// `own` and `driver` have one tally for each round.
+    pub fn new(
+        workload: String,
+        contender: Contender,
+        own: &[&Tally],
+        driver: &[&Tally],
+        length: Duration,
+    ) -> Self {
+        let rate = |tally: &Tally| f64::from(tally.commits_in_time) / length.as_secs_f64();
+        let latency = |share| move |tally: &Tally| quantile(tally.latencies_ms.clone(), share);
+        let attempts = |tally: &Tally| f64::from(tally.attempts) / tally.latencies_ms.len() as f64;
+        let rounds = |figure: &dyn Fn(&Tally) -> f64| Rounds::of(own.iter().map(|t| figure(t)));
+        let to_driver = |figure: &dyn Fn(&Tally) -> f64| {
+            let ratios = own.iter().zip(driver).map(|(a, b)| figure(a) / figure(b));
+            quantile(ratios, 0.5)
+        };
+        Self {
+            workload,
+            contender,
+            commits: rounds(&rate),
+            commits_to_driver: to_driver(&rate),
+            p99_to_driver: to_driver(&latency(0.99)),
+            p50: rounds(&latency(0.5)),
+            p99: rounds(&latency(0.99)),
+            attempts: rounds(&attempts),
+            failures: own.iter().map(|tally| tally.failures).sum(),
+        }
+    }
+
+    /// `alone` is the driver's commits per second with one task.
+    pub fn print(&self, alone: Option<f64>) {
+        let ratio = |ratio: f64| match ratio.is_finite() {
+            true => format!("{ratio:.2}"),
+            false => "–".to_owned(),
+        };
+        println!(
+            "| {} | {} | {} | {} | {} | {:.1} | {:.1} | {} | {:.2} | {} |",
+            self.workload,
+            self.contender.label(),
+            self.commits,
+            ratio(self.commits_to_driver),
+            ratio(self.commits.median / alone.unwrap_or(f64::NAN)),
+            self.p50,
+            self.p99,
+            ratio(self.p99_to_driver),
+            self.attempts,
+            self.failures,
+        );
+    }
+}

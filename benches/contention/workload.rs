@@ -1,0 +1,129 @@
+//! Who writes which accounts.
+
+use std::{sync::LazyLock, time::Duration};
+
+pub const ACCOUNTS: u32 = 1000;
+
+/// How a task picks the two accounts of its next transfer.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Pick {
+    /// Accounts 0 and 1.
+    Hot,
+    /// A pair that no other task uses.
+    Own,
+    /// Any two of the first 100.
+    Uniform,
+    /// Any two, with the chance of each falling as 1 / rank^0.99.
+    Zipf,
+    /// `Hot` for one stretch of time, `Own` for the next, and so on.
+    Shifting,
+    /// A pair that another client holds for the whole run.
+    Held,
+}
+
+pub struct Group {
+    pub label: &'static str,
+    pub tasks: u32,
+    pub pick: Pick,
+}
+
+pub struct Workload {
+    pub name: &'static str,
+    pub groups: &'static [Group],
+    pub nodes: usize,
+    pub processes: u32,
+    pub think: Duration,
+}
+
+const fn group(label: &'static str, tasks: u32, pick: Pick) -> Group {
+    Group { label, tasks, pick }
+}
+
+const fn workload(name: &'static str, groups: &'static [Group]) -> Workload {
+    Workload {
+        name,
+        groups,
+        nodes: 1,
+        processes: 1,
+        think: Duration::ZERO,
+    }
+}
+
+const ALONE: &[Group] = &[group("", 1, Pick::Hot)];
+const HOT: &[Group] = &[group("", 64, Pick::Hot)];
+const WARM: &[Group] = &[group("", 64, Pick::Uniform)];
+const THINK: Duration = Duration::from_millis(10);
+
+/// Each `alone` comes before the workloads that are compared with it.
+pub static WORKLOADS: &[Workload] = &[
+    workload("alone", ALONE),
+    workload("hot", HOT),
+    workload("crowd", &[group("", 256, Pick::Hot)]),
+    Workload {
+        processes: 4,
+        ..workload("fleet", &[group("", 16, Pick::Hot)])
+    },
+    workload("warm", WARM),
+    Workload {
+        think: THINK,
+        ..workload("slow", WARM)
+    },
+    workload("zipf", &[group("", 64, Pick::Zipf)]),
+    Workload {
+        think: THINK,
+        ..workload(
+            "mixed",
+            &[group("hot", 16, Pick::Hot), group("others", 48, Pick::Own)],
+        )
+    },
+    workload("calm", &[group("", 32, Pick::Own)]),
+    workload(
+        "held",
+        &[
+            group("stuck", 32, Pick::Held),
+            group("others", 32, Pick::Own),
+        ],
+    ),
+    workload("shifting", &[group("", 64, Pick::Shifting)]),
+    Workload {
+        nodes: 3,
+        ..workload("alone-3", ALONE)
+    },
+    Workload {
+        nodes: 3,
+        ..workload("hot-3", HOT)
+    },
+];
+
+pub const HELD_PAIR: [u32; 2] = [0, 1];
+
+impl Pick {
+    /// `progress` runs from 0 to 1 over the run.
+    pub fn accounts(self, task: u32, progress: f64, rng: &mut fastrand::Rng) -> [u32; 2] {
+        let mut two_of = |draw: fn(&mut fastrand::Rng) -> u32| loop {
+            let pair = [draw(rng), draw(rng)];
+            if pair[0] != pair[1] {
+                break pair;
+            }
+        };
+        match self {
+            Self::Hot | Self::Held => HELD_PAIR,
+            Self::Shifting if ((progress * 4.0) as u32).is_multiple_of(2) => HELD_PAIR,
+            Self::Own | Self::Shifting => [2 * task + 2, 2 * task + 3],
+            Self::Uniform => two_of(|rng| rng.u32(..100)),
+            Self::Zipf => two_of(zipf),
+        }
+    }
+}
+
+fn zipf(rng: &mut fastrand::Rng) -> u32 {
+    static CUMULATIVE: LazyLock<Vec<f64>> = LazyLock::new(|| {
+        let running_sum = |sum: &mut f64, rank| {
+            *sum += f64::from(rank).powf(-0.99);
+            Some(*sum)
+        };
+        (1..=ACCOUNTS).scan(0.0, running_sum).collect()
+    });
+    let point = rng.f64() * CUMULATIVE[CUMULATIVE.len() - 1];
+    CUMULATIVE.partition_point(|sum| *sum < point) as u32
+}

@@ -1,0 +1,121 @@
+//! The queue's own memory and time. It reads the resident size from `/proc`, so it needs Linux.
+
+mod common;
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+use mongo_txn::{Runner, Txn};
+use mongodb::error::Error as MongoError;
+use tokio::{sync::Notify, task::JoinSet, time::sleep};
+
+use common::{Accounts, Rounds};
+
+const WAITERS: usize = 10_000;
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    let cluster = common::replica_set(1).await?;
+    let client = cluster.client().await;
+    let runner = Runner::new(&client.database("bench"));
+
+    // Each of these keeps its memory until the end, so that the next cannot reuse it unseen.
+    distinct_keys(&runner).await?;
+    let _hinted = waiting_calls(&runner, true).await?;
+    let _unhinted = waiting_calls(&runner, false).await?;
+    drop((_hinted, _unhinted));
+    sleep(Duration::from_secs(2)).await;
+
+    for waiters in [1_000, WAITERS] {
+        let mut rounds = Vec::new();
+        for _ in 0..7 {
+            rounds.push(microseconds_per_call(&runner, waiters).await?);
+        }
+        let cost = Rounds::of(rounds);
+        println!("{waiters} calls in line for one key: {cost:.1} µs per call");
+    }
+    Ok(())
+}
+
+fn resident_mb() -> Result<f64> {
+    let status = std::fs::read_to_string("/proc/self/status")?;
+    let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:"));
+    let kilobytes = line.and_then(|line| line.split_whitespace().next());
+    Ok(kilobytes.context("no VmRSS")?.parse::<f64>()? / 1024.0)
+}
+
+/// Sends nothing to the server, which leaves only this crate's cost.
+async fn nothing(_: &mut Txn) -> Result<(), MongoError> {
+    Ok(())
+}
+
+async fn distinct_keys(runner: &Runner) -> Result<()> {
+    let runner = runner.clone();
+    let calls = async move {
+        for key in 1..=1_000_000 {
+            let call = runner.transaction("distinct").queue_on([key]);
+            call.run(nothing).await?;
+            if [10_000, 100_000, 1_000_000].contains(&key) {
+                println!("after {key} distinct keys: {:.1} MB", resident_mb()?);
+            }
+        }
+        Ok(())
+    };
+    tokio::spawn(calls).await?
+}
+
+/// Real transfers on one pair, arriving at a queue that is already busy with it.
+async fn waiting_calls(runner: &Runner, hinted: bool) -> Result<JoinSet<()>> {
+    let accounts = Accounts::of(runner.database());
+    let pair = if hinted { [0, 1] } else { [2, 3] };
+    if hinted {
+        accounts.reset(4).await?;
+    }
+    let (mut calls, mut before) = (JoinSet::new(), 0.0);
+    for call in 0..1_000 + WAITERS {
+        if call == 1_000 {
+            before = resident_mb()?;
+        }
+        let (runner, accounts) = (runner.clone(), accounts.clone());
+        calls.spawn(async move {
+            let hints = pair.iter().filter(|_| hinted);
+            let call = runner.transaction("transfer").queue_on(hints);
+            let work = async |txn: &mut Txn| accounts.transfer(txn, pair, Duration::ZERO).await;
+            let _ = call.run(work).await;
+        });
+        if call % 10 == 0 {
+            sleep(Duration::from_millis(1)).await;
+        }
+    }
+    while calls.try_join_next().is_some() {}
+    let (waiting, grown) = (calls.len(), resident_mb()? - before);
+    let hints = if hinted { "queue_on" } else { "no hints" };
+    println!("{waiting} waiting transfers, {hints}: {grown:.1} MB for the last {WAITERS}");
+    Ok(calls)
+}
+
+async fn microseconds_per_call(runner: &Runner, waiters: usize) -> Result<f64> {
+    let (gate, mut calls) = (Arc::new(Notify::new()), JoinSet::new());
+    for _ in 0..waiters {
+        let (runner, gate) = (runner.clone(), gate.clone());
+        calls.spawn(async move {
+            // Each call lets the next through, once the first has been let go.
+            let pass = async |txn: &mut Txn| {
+                gate.notified().await;
+                gate.notify_one();
+                nothing(txn).await
+            };
+            runner.transaction("line").queue_on([0]).run(pass).await
+        });
+    }
+    sleep(Duration::from_millis(300)).await;
+    let start = Instant::now();
+    gate.notify_one();
+    while let Some(call) = calls.join_next().await {
+        call??;
+    }
+    Ok(start.elapsed().as_secs_f64() * 1e6 / waiters as f64)
+}

@@ -1,0 +1,10 @@
+//! The queue in virtual time.
+
+mod learning;
+mod safety;
+
+use std::time::Duration;
+
+const fn ms(milliseconds: u64) -> Duration {
+    Duration::from_millis(milliseconds)
+}
