@@ -33,6 +33,7 @@ pub(crate) struct Decider {
     key: Key,
     retries: [u32; Category::ALL.len()],
     all_retries: u32,
+    reconnects: u32,
     busy_waits: u32,
     /// Set from the moment a commit may have been sent. Only proof clears it.
     doubt: Option<Doubt>,
@@ -65,6 +66,7 @@ impl Decider {
             key: if keyed { Key::Unclaimed } else { Key::None },
             retries: Default::default(),
             all_retries: 0,
+            reconnects: 0,
             busy_waits: 0,
             doubt: None,
         }
@@ -154,7 +156,10 @@ impl Decider {
                 };
                 let costs = match strain {
                     Strain::None => false,
-                    Strain::IfRepeated => self.retries[category as usize] > FREE_RECONNECTS,
+                    Strain::IfRepeated => {
+                        self.reconnects = self.reconnects.saturating_add(1);
+                        self.reconnects > FREE_RECONNECTS
+                    }
                     Strain::Overload => true,
                 };
                 (pause, Some(category), costs)

@@ -66,14 +66,18 @@ impl Attempt<'_, '_> {
             runtime.spawn(cleanup::dispose(txn.session, Disposal::Kill, None));
         });
 
-        let claim = self.call.claim.clone();
-        let mut ending = None;
-        if let Some(claim) = &claim {
-            ending = Box::pin(self.claim(claim, &mut txn, &mut product)).await;
-        }
-        let (mut event, mut disposal) = match ending {
-            Some(ending) => ending,
-            None => self.work(&mut txn, &mut product, work).await,
+        let (claim, begun) = (self.call.claim.clone(), Mark::of(&txn));
+        let (mut event, mut disposal) = match &claim {
+            None => self.work(&mut txn, &begun, &mut product, work).await,
+            Some(claim) => {
+                match Box::pin(self.claim(claim, &mut txn, &begun, &mut product)).await {
+                    Some(ending) => ending,
+                    None => {
+                        let claimed = Mark::of(&txn);
+                        self.work(&mut txn, &claimed, &mut product, work).await
+                    }
+                }
+            }
         };
         if let (Event::WorkDone, Some(claim), Some(encode), Product::Value(value)) =
             (event, &claim, encode, &product)
@@ -83,6 +87,13 @@ impl Attempt<'_, '_> {
         }
         if event == Event::WorkDone {
             event = self.last_look();
+        } else if begun.nothing_sent_since(&txn) {
+            disposal = Disposal::Forget;
+        } else if self.call.trouble.category == Some(Category::ServerResource) {
+            // The server may refuse the abort as well. If it never replied, it holds no locks.
+            if txn.operation_time().is_some() {
+                disposal = Disposal::Kill;
+            }
         }
         let txn = Some((ScopeGuard::into_inner(txn), disposal));
         Attempted {
@@ -114,17 +125,18 @@ impl Attempt<'_, '_> {
         &mut self,
         claim: &Claim,
         txn: &mut Txn,
+        begun: &Mark,
         product: &mut Product<T, E>,
     ) -> Option<Ending> {
         self.call.enter(Phase::Receipt);
-        let (id, mark) = (self.call.recorder.attempt_id(), Mark::of(txn));
+        let id = self.call.recorder.attempt_id();
         let error = match self.step(claim.insert(id, txn)).await {
             Ok(()) => {
                 self.call.decider.key_claimed();
                 return None;
             }
             Err(Halt::Driver(error)) => error,
-            Err(halt) => return Some(self.halted(halt, mark.standing(txn) != Standing::Unused)),
+            Err(halt) => return Some(self.halted(halt, !begun.nothing_sent_since(txn))),
         };
         let conflict = classify(&error, Phase::Receipt) == Some(Category::WriteConflict);
         match server_code(&error) {
@@ -151,13 +163,18 @@ impl Attempt<'_, '_> {
         Some((Event::Failed(Fault::KeyBusy), Disposal::Abort))
     }
 
-    async fn work<T, E, F>(&mut self, txn: &mut Txn, product: &mut Product<T, E>, work: F) -> Ending
+    async fn work<T, E, F>(
+        &mut self,
+        txn: &mut Txn,
+        mark: &Mark,
+        product: &mut Product<T, E>,
+        work: F,
+    ) -> Ending
     where
         F: AsyncFnOnce(&mut Txn) -> Result<T, E>,
         E: TxnError,
     {
         self.call.enter(Phase::Work);
-        let mark = Mark::of(txn);
         // Boxed, since every layer that awaits a future by value holds another copy of it.
         let running = Box::pin(INSIDE_CLOSURE.scope((), async { work(txn).await }));
         let ran = self.bounded(running).await;

@@ -29,7 +29,8 @@ pub(crate) const LONGEST_DEADLINE: Duration = Duration::from_secs(30 * 365 * 24 
 /// Timers fire a little late, so a call aims to end up to this long before its deadline.
 const TIMER_SLACK: Duration = Duration::from_millis(20);
 
-/// The largest `maxTimeMS` that the server takes.
+/// The range of `maxTimeMS` that the server takes as a limit.
+const SHORTEST_SERVER_LIMIT: Duration = Duration::from_millis(1);
 const LONGEST_SERVER_LIMIT: Duration = Duration::from_millis(i32::MAX as u64);
 
 pub(crate) type Classifier =
@@ -298,8 +299,8 @@ fn with_defaults(mut options: TransactionOptions, policy: &Policy) -> Transactio
 
     // Below the client's own timer, so that a reply normally comes before the future is dropped.
     let client_limit = policy.commit_limit.min(policy.deadline / 2);
-    let server_limit = client_limit.min(LONGEST_SERVER_LIMIT) * 9 / 10;
-    let server_limit = server_limit.max(Duration::from_millis(1));
-    options.max_commit_time.get_or_insert(server_limit);
+    let server_limit = options.max_commit_time.filter(|limit| !limit.is_zero());
+    let server_limit = server_limit.unwrap_or(client_limit / 10 * 9);
+    options.max_commit_time = Some(server_limit.clamp(SHORTEST_SERVER_LIMIT, LONGEST_SERVER_LIMIT));
     options
 }

@@ -5,6 +5,7 @@
 
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use mongodb::{ClientSession, bson::doc};
 use tokio::{
     sync::oneshot,
@@ -25,6 +26,8 @@ const ALLOWANCE: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Disposal {
+    /// The server never heard of the transaction.
+    Forget,
     Abort,
     /// For when an operation may still be running, or the server may be hard to reach. An abort
     /// would wait behind the one, and the driver hides its failure in the other.
@@ -43,7 +46,12 @@ pub(super) async fn dispose(
     disposal: Disposal,
     freed: Option<oneshot::Sender<()>>,
 ) {
-    if disposal == Disposal::Abort && abort(&mut session).await {
+    if disposal == Disposal::Forget {
+        // One poll ends the transaction in the driver, which would otherwise abort it on drop.
+        session.abort_transaction().into_future().now_or_never();
+        return;
+    }
+    if disposal == Disposal::Abort && abort(&mut session).await && !Mark::of(&session).is_broken() {
         return;
     }
     let killed = kill(&session).await;

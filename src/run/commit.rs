@@ -13,6 +13,7 @@ use super::{
     cleanup::{self, Disposal},
     pending::{Mishap, Pending, Stopwatch, acknowledgment},
     resolve::Unresolved,
+    standing::Mark,
 };
 use crate::{
     Limit, Phase, Reason, Resolution, Txn, Warning,
@@ -38,8 +39,13 @@ pub(super) enum Sequel {
 pub(super) async fn commit(mut call: Box<Call>, txn: Txn, mut step: Step) -> Concluded {
     call.enter(Phase::Commit);
     call.place.work_done();
-    // The closure may have sent the commit itself, at any time in its attempt.
-    let sent = Stopwatch::since(call.recorder.attempt_started());
+    let sent = Stopwatch::since(match step {
+        Step::Ask {
+            ask: Ask::Commit, ..
+        } => Instant::now(),
+        // The closure sent it, at any time in its attempt.
+        _ => call.recorder.attempt_started(),
+    });
     let claim = call.claim.clone();
     let claim = claim.map(|claim| (claim, call.recorder.attempt_id()));
     let mut pending = Pending::new(txn, sent, &call.options, claim);
@@ -90,7 +96,8 @@ fn conclude(
                 acknowledgment(&call.options),
                 Some(Acknowledgment::Majority | Acknowledgment::Nodes(1))
             );
-            if checked && !implied_by_majority {
+            // After a broken connection the driver, too, sends it again with a majority.
+            if !implied_by_majority && (checked || Mark::of(&pending.session).is_broken()) {
                 call.recorder.warn(Warning::WriteConcernUnconfirmed);
             }
             let hooks = pending.run_hooks();
@@ -117,6 +124,10 @@ fn conclude(
                 found.map_or(Sequel::None, Sequel::Replay),
             )
         }
-        _ => (Resolution::Aborted, Sequel::None),
+        _ => {
+            // One shard can abort and answer for all while the others still hold their locks.
+            cleanup::start(pending.session, Disposal::Kill);
+            (Resolution::Aborted, Sequel::None)
+        }
     }
 }

@@ -169,18 +169,26 @@ where
         txn,
     } = attempt.run(encode, work).instrument(span.clone()).await;
 
-    let step = call.decide(event);
-    if let Some((txn, disposal)) = txn {
-        if let Step::Ask { .. } = step {
+    let mut step = call.consult(event);
+    let committing =
+        matches!(step, Step::Ask { .. }) || matches!(event, Event::CommitSentElsewhere { .. });
+    match txn {
+        Some((txn, _)) if committing => {
             let task = tokio::spawn(commit::commit(call, txn, step).instrument(span));
             return Some((task.await.ok()?, product));
         }
-        let freed = cleanup::start(txn.session, disposal);
-        // A duplicate key has already ended the transaction, so a replay has no locks to wait for.
-        if event != Event::ReceiptFound {
-            let until = call.deadline().min(Instant::now() + cleanup::BRIEFLY);
-            let _ = timeout_at(until, freed).await;
+        Some((txn, disposal)) => {
+            call.record(step);
+            let (freed, started) = (cleanup::start(txn.session, disposal), Instant::now());
+            // A duplicate key has already ended the transaction, so a replay has nothing to wait for.
+            if event != Event::ReceiptFound {
+                let _ = timeout_at(call.deadline().min(started + cleanup::BRIEFLY), freed).await;
+            }
+            if let Step::Wait { pause, .. } = &mut step {
+                *pause = pause.saturating_sub(started.elapsed());
+            }
         }
+        None => call.record(step),
     }
     let sequel = Sequel::None;
     Some((commit::Concluded { call, step, sequel }, product))

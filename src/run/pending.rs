@@ -119,7 +119,9 @@ impl Pending {
         let Some((claim, _)) = &self.claim else {
             return (Evidence::None, None);
         };
-        let Ok(Some(stored)) = claim.store.find(&claim.key, None, until).await else {
+        // A read from before this attempt's claim could find a receipt that has since expired.
+        let since_claim = CommitTime::of(&self.session);
+        let Ok(Some(stored)) = claim.store.find(&claim.key, since_claim, until).await else {
             return (Evidence::None, None);
         };
         let evidence = match self.wrote(&stored) {

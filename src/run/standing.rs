@@ -40,6 +40,18 @@ impl Mark {
         self.fields().is_none_or(|now| now.state == "Starting")
     }
 
+    /// Whether a connection has broken under one of the session's commands.
+    pub fn is_broken(&self) -> bool {
+        self.fields().is_some_and(|now| now.dirty)
+    }
+
+    /// Whether the session has certainly sent nothing since this mark.
+    pub fn nothing_sent_since(&self, session: &ClientSession) -> bool {
+        let now = Self::of(session);
+        let both = self.fields().zip(now.fields());
+        both.is_some_and(|(then, now)| (then.id, then.last_use) == (now.id, now.last_use))
+    }
+
     /// What became of the transaction that was open at this mark.
     pub fn standing(&self, session: &mut ClientSession) -> Standing {
         let now = Self::of(session);
