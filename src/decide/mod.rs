@@ -3,6 +3,8 @@
 //! There is no I/O, clock or driver here, so tests can drive it through any history. Times are
 //! measured from the start of the call.
 
+#[cfg(test)]
+mod tests;
 mod vocabulary;
 
 use std::time::Duration;

@@ -1,0 +1,205 @@
+//! Exact examples of what happens while no commit is in doubt.
+
+use super::*;
+use crate::Category::{Aborted, Lock, Network, ServerResource, WriteConflict};
+
+const DOUBLING: Backoff = Backoff::exponential(ms(10), secs(1)).jitter(0.0);
+
+fn strained(category: Category, strain: Strain) -> Event {
+    Event::Failed(Fault::Transient {
+        category,
+        hint: None,
+        strain,
+    })
+}
+
+#[test]
+fn each_category_counts_its_own_retries() {
+    let mut decider = unkeyed(retrying_all(DOUBLING.retries(2)));
+    for pause in [ms(10), ms(20)] {
+        for category in [Network, Lock, WriteConflict, ServerResource] {
+            let step = decider.fail(transient(category));
+            let category = Some(category);
+            assert_eq!(step, Step::Wait { pause, category });
+        }
+    }
+    let step = decider.fail(transient(Lock));
+    assert_eq!(step, failed(Reason::RetriesExhausted));
+}
+
+#[test]
+fn the_overall_cap_counts_every_category_but_not_waits_for_a_key() {
+    let mut decider = unkeyed(retrying_all(DOUBLING).max_retries(3));
+    for category in [Network, Aborted, Lock] {
+        assert_eq!(pause_of(decider.fail(transient(category))), ms(10));
+        assert_eq!(pause_of(decider.fail(Fault::Rehearsal)), Duration::ZERO);
+    }
+    let step = decider.fail(transient(WriteConflict));
+    assert_eq!(step, failed(Reason::RetriesExhausted));
+
+    let mut decider = keyed(retrying_all(Backoff::none()).max_retries(0));
+    for longest in [5, 10, 20, 40, 80, 160, 200, 200].map(ms) {
+        let pause = pause_of(decider.fail(Fault::KeyBusy));
+        assert!((longest / 2..=longest).contains(&pause), "{pause:?}");
+    }
+}
+
+#[test]
+fn only_aborts_in_a_row_end_a_call() {
+    let mut decider = unkeyed(retrying_all(DOUBLING.retries(2)));
+    for (category, pause) in [
+        (Aborted, 10),
+        (Aborted, 20),
+        (Network, 10),
+        (Aborted, 10),
+        (Aborted, 20),
+    ] {
+        assert_eq!(pause_of(decider.fail(transient(category))), ms(pause));
+    }
+    let step = decider.fail(transient(Aborted));
+    assert_eq!(step, failed(Reason::KeptAborting));
+}
+
+#[test]
+fn the_servers_hint_stretches_an_overload_pause_up_to_the_cap() {
+    for (category, hint, pause) in [
+        (ServerResource, ms(1), ms(10)),
+        (ServerResource, ms(700), ms(700)),
+        (ServerResource, Duration::MAX, secs(1)),
+        (Network, ms(700), ms(10)),
+    ] {
+        let step = unkeyed(retrying_all(DOUBLING)).fail(Fault::Transient {
+            category,
+            hint: Some(hint),
+            strain: Strain::None,
+        });
+        assert_eq!(pause_of(step), pause, "{category} with {hint:?}");
+    }
+}
+
+#[test]
+fn jitter_spreads_calls_over_its_whole_range() {
+    let policy = retrying_all(Backoff::fixed(secs(1))).build().unwrap();
+    let first_pause = |seed| Decider::new(policy.clone(), false, seed).fail(transient(Lock));
+    let mut pauses = Vec::from_iter((0..200).map(first_pause).map(pause_of));
+    pauses.sort();
+    assert!((ms(500)..ms(550)).contains(&pauses[0]));
+    assert!((ms(950)..=secs(1)).contains(&pauses[199]));
+}
+
+#[test]
+fn only_overload_and_repeated_reconnects_draw_on_the_budget() {
+    let free_retries = |event| {
+        let mut decider = unkeyed(retrying_all(DOUBLING));
+        let empty = failed(Reason::RetryBudgetEmpty);
+        (0..20).position(|_| decider.next(event, START, || false) == empty)
+    };
+    let overload = strained(ServerResource, Strain::Overload);
+    assert_eq!(free_retries(overload), Some(0));
+    assert_eq!(free_retries(strained(Network, Strain::IfRepeated)), Some(3));
+    assert_eq!(free_retries(strained(WriteConflict, Strain::None)), None);
+    assert_eq!(free_retries(Event::Failed(Fault::KeyBusy)), None);
+    assert_eq!(free_retries(Event::Failed(Fault::Rehearsal)), None);
+}
+
+#[test]
+fn a_retry_that_is_not_taken_costs_no_token() {
+    let overload = strained(ServerResource, Strain::Overload);
+    for (backoff, reason) in [
+        (Backoff::none(), Reason::RetriesExhausted),
+        (Backoff::fixed(secs(600)), Reason::Deadline),
+    ] {
+        let step = unkeyed(retrying_all(backoff)).next(overload, START, || panic!("spent"));
+        assert_eq!(step, failed(reason));
+    }
+}
+
+#[test]
+fn nothing_new_starts_within_the_commit_margin() {
+    // The margin is 100 ms, or a tenth of a short deadline.
+    for (deadline, too_late) in [(secs(60), ms(59_900)), (ms(200), ms(180))] {
+        let at = |event, now| unkeyed(retrying_all(DOUBLING).deadline(deadline)).on(event, now);
+        let (in_time, until) = (too_late - ms(1), deadline);
+        assert_eq!(at(Event::Ready, in_time), Step::Attempt { until });
+        assert!(matches!(at(Event::WorkDone, in_time), Step::Ask { .. }));
+        assert_eq!(at(Event::Ready, too_late), failed(Reason::Deadline));
+        assert_eq!(at(Event::WorkDone, too_late), failed(Reason::Deadline));
+
+        let lock = Event::Failed(transient(Lock));
+        assert_eq!(pause_of(at(lock, in_time - ms(10))), ms(10));
+        assert_eq!(at(lock, too_late - ms(10)), failed(Reason::Deadline));
+    }
+}
+
+#[test]
+fn an_attempt_cut_off_by_the_deadline_blames_the_deadline() {
+    let mut decider = unkeyed(retrying_all(Backoff::none()));
+    let step = decider.on(Event::Failed(transient(Network)), secs(60));
+    assert_eq!(step, failed(Reason::Deadline));
+}
+
+#[test]
+fn pauses_stay_at_the_cap_through_ten_thousand_retries() {
+    let mut decider = unkeyed(retrying_all(DOUBLING));
+    for retry in 1..=10_000 {
+        let pause = pause_of(decider.fail(transient(Network)));
+        assert_eq!(pause == secs(1), retry >= 8, "retry {retry}: {pause:?}");
+    }
+}
+
+#[test]
+fn the_longest_durations_do_not_overflow() {
+    let most = Duration::MAX;
+    let backoff = Backoff::exponential(secs(1), most).factor(f64::MAX);
+    let policy = retrying_all(backoff.jitter(0.0)).deadline(most);
+    let policy = policy.attempt_limit(most).commit_limit(most);
+    assert_eq!(policy.clone().build().unwrap().ledger().total, most);
+
+    let (mut decider, late) = (unkeyed(policy.clone()), most - secs(10));
+    let lock = Event::Failed(transient(Lock));
+    let attempt = Step::Attempt { until: most };
+    assert_eq!(decider.on(Event::Ready, late), attempt);
+    assert_eq!(pause_of(decider.on(lock, late)), secs(1));
+    assert_eq!(decider.on(lock, late), failed(Reason::Deadline));
+
+    let (ask, at, until) = (Ask::Commit, late, late + secs(5));
+    let step = unkeyed(policy).on(Event::WorkDone, late);
+    assert_eq!(step, Step::Ask { ask, at, until });
+}
+
+#[test]
+fn a_keyed_call_fails_only_if_it_last_saw_its_key_free() {
+    let cancelled = Fault::Fatal(Reason::Cancelled);
+    let unclaimed = Step::Finish(Verdict::Unclaimed(Reason::Cancelled));
+    let after = |history: fn(&mut Decider)| {
+        let mut decider = keyed(Policy::builder());
+        history(&mut decider);
+        decider.fail(cancelled)
+    };
+    assert_eq!(after(|_| {}), unclaimed);
+    assert_eq!(after(Decider::key_claimed), failed(Reason::Cancelled));
+    let found_taken = |decider: &mut Decider| {
+        decider.key_claimed();
+        decider.key_contested();
+    };
+    assert_eq!(after(found_taken), unclaimed);
+    let found_busy = |decider: &mut Decider| {
+        decider.key_claimed();
+        decider.fail(Fault::KeyBusy);
+    };
+    assert_eq!(after(found_busy), unclaimed);
+
+    let step = keyed(Policy::builder()).fail(Fault::Fatal(Reason::NotReplicaSet));
+    assert_eq!(step, failed(Reason::NotReplicaSet));
+}
+
+#[test]
+fn a_rejection_or_a_receipt_is_the_answer_even_at_the_deadline() {
+    for (event, verdict) in [
+        (Event::Failed(Fault::Rejected), Verdict::Rejected),
+        (Event::ReceiptFound, Verdict::Replay),
+    ] {
+        let step = keyed(Policy::builder()).on(event, secs(60));
+        assert_eq!(step, Step::Finish(verdict));
+    }
+}
