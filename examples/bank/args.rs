@@ -4,7 +4,7 @@ use std::{env, time::Duration};
 
 use clap::{ArgAction, Parser, Subcommand, error::ErrorKind};
 
-use crate::{problem::Problem, settings::Settings, teller, up};
+use crate::{calibrate, chaos, plan, problem::Problem, settings::Settings, soak, teller, up};
 
 /// A small bank that shows mongo-txn at work. Start with `bank demo`.
 #[derive(Parser)]
@@ -28,10 +28,20 @@ pub struct Args {
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Start a replica set and show transfers surviving its faults
+    Demo,
     /// Start a replica set, print its URI and keep it until interrupted
     Up(up::Options),
     #[command(flatten)]
     Teller(teller::Request),
+    /// Print the longest that a call can take under each policy in a file
+    Plan(plan::Options),
+    /// Time a load of transfers and suggest an attempt limit
+    Calibrate(calibrate::Options),
+    /// Run transfers on three nodes under faults, and check every answer against the database
+    Chaos(chaos::Options),
+    /// Run a long load under mild faults, and check that nothing grows
+    Soak(soak::Options),
 }
 
 impl Args {

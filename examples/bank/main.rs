@@ -5,10 +5,17 @@
 
 mod args;
 mod bank;
+mod calibrate;
+mod chaos;
+mod demo;
+mod load;
 mod money;
 mod output;
+mod plan;
 mod problem;
+mod rivals;
 mod settings;
+mod soak;
 mod teller;
 mod up;
 
@@ -34,6 +41,11 @@ async fn main() -> ExitCode {
 async fn run(args: Args, out: Output) -> Result<Exit, Problem> {
     let settings = &args.settings;
     match args.command {
+        Command::Demo => demo::run(settings, out).await,
+        Command::Plan(options) => plan::run(&options, settings, out),
+        Command::Calibrate(options) => calibrate::run(&options, settings, out).await,
+        Command::Chaos(options) => chaos::run(&options, settings, out).await,
+        Command::Soak(options) => soak::run(&options, settings, out).await,
         Command::Up(options) => up::run(options, out).await,
         Command::Teller(request) => teller::run(request, settings, out).await,
     }

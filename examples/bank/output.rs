@@ -4,8 +4,10 @@ use std::{
     env,
     fmt::Display,
     io::{self, Write},
+    time::Duration,
 };
 
+use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::{Value, json};
 use tracing::Level;
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
@@ -25,7 +27,7 @@ impl Output {
             let log = fmt::layer().with_writer(io::stderr);
             tracing_subscriber::registry()
                 .with(log.log_internal_errors(false))
-                .with(Targets::new().with_target("mongo_txn", level))
+                .with(Targets::new().with_targets([("mongo_txn", level), ("bank", level)]))
                 .init();
         }
         Self { json }
@@ -56,6 +58,13 @@ impl Output {
         let _ = writeln!(io::stderr(), "{line}");
     }
 
+    /// A bar of `length` steps on standard error. It shows only on a terminal, and goes when dropped.
+    pub fn progress(self, length: u64) -> ProgressBar {
+        let style = ProgressStyle::with_template("{bar:30} {percent:>3}% {elapsed} {wide_msg}");
+        let style = style.unwrap_or_else(|_| ProgressStyle::default_bar());
+        ProgressBar::new(length).with_style(style)
+    }
+
     /// Prints a problem as one line, and returns its exit code.
     pub fn problem(self, problem: &Problem) -> Exit {
         let message = without_uris(&problem.message);
@@ -84,4 +93,8 @@ fn without_uris(message: &str) -> String {
             _ => message,
         }
     })
+}
+
+pub fn milliseconds(duration: Duration) -> f64 {
+    duration.as_micros() as f64 / 1e3
 }

@@ -44,13 +44,26 @@ impl Settings {
 
     /// A runner on `uri`. No server is contacted until its first call.
     pub async fn connect_to(&self, uri: &str) -> Result<Runner, Problem> {
+        self.connect_with(uri, Policy::interactive(), |_| ()).await
+    }
+
+    /// The same, with the policy to use unless `--policy` is given, and a say in the client's options.
+    pub async fn connect_with(
+        &self,
+        uri: &str,
+        usual: Policy,
+        adjust: impl FnOnce(&mut ClientOptions),
+    ) -> Result<Runner, Problem> {
         let config = self.policy.as_deref().map(read_config).transpose()?;
         let policy = config.as_ref().map(|config| config.policy().clone());
-        let policy = policy.unwrap_or_else(Policy::interactive);
+        let policy = self
+            .with_deadline(&policy.unwrap_or(usual))
+            .map_err(Problem::usage)?;
 
         let parsed = ClientOptions::parse(uri).await;
         let mut options = parsed.map_err(|error| bad_uri(uri, &error))?;
         policy.apply_connect_limit(&mut options);
+        adjust(&mut options);
         let client = Client::with_options(options).map_err(|error| bad_uri(uri, &error))?;
 
         let runner = self.build(&client, config.unwrap_or_default(), policy);
@@ -61,14 +74,19 @@ impl Settings {
         let database = client.default_database();
         let database = database.unwrap_or_else(|| client.database(DEFAULT_DATABASE));
         let mut builder = Runner::builder(&database).config(config.clone());
-        let Some(deadline) = self.deadline else {
-            return builder.policy(base).build();
-        };
-        for (name, _) in config.profiles() {
-            builder = builder.profile(name, move |profile| profile.deadline(deadline));
+        for (name, profile) in config.profiles() {
+            let profile = self.with_deadline(profile)?;
+            builder = builder.profile(name, move |_| profile.to_builder());
         }
-        let policy = base.to_builder().deadline(deadline).build()?;
-        builder.policy(policy).build()
+        builder.policy(base).build()
+    }
+
+    /// `policy` under `--deadline`, if that was given.
+    pub fn with_deadline(&self, policy: &Policy) -> Result<Policy, ConfigError> {
+        match self.deadline {
+            Some(deadline) => policy.to_builder().deadline(deadline).build(),
+            None => Ok(policy.clone()),
+        }
     }
 }
 

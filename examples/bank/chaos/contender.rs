@@ -1,0 +1,254 @@
+//! One way of retrying, with its own database, proxy and callers.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use futures_util::future::join_all;
+use mongo_txn::{
+    Error, InDoubt, Limit, Policy, Resolution, Settlement,
+    testing::{Cluster, Proxy},
+};
+use mongodb::{bson::oid::ObjectId, error::UNKNOWN_TRANSACTION_COMMIT_RESULT};
+use tokio::{
+    sync::watch,
+    task::JoinSet,
+    time::{Instant, sleep, timeout},
+};
+
+use super::checker::{Answer, Record};
+use crate::{
+    bank::{Bank, BankError, Transferred},
+    load::{self, Order},
+    problem::Problem,
+    rivals,
+    settings::Settings,
+};
+
+/// How long doubts may stay open once the faults are over.
+const LAST_CHANCE: Duration = Duration::from_secs(30);
+const ASK_AGAIN: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
+pub enum Using {
+    /// This crate
+    MongoTxn,
+    /// The driver's `and_run`, under a timeout
+    Driver,
+    /// A loop that starts over after any error, under a timeout
+    Blind,
+}
+
+impl Using {
+    /// Also the name of its database, and its `appName` on the server.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::MongoTxn => "mongo-txn",
+            Self::Driver => "driver",
+            Self::Blind => "blind",
+        }
+    }
+}
+
+pub struct Contender {
+    pub using: Using,
+    pub proxy: Proxy,
+    pub deadline: Duration,
+    bank: Bank,
+    seed: u64,
+    orders: AtomicU32,
+    /// Set when the faults are over.
+    over: watch::Receiver<bool>,
+}
+
+/// A call's answer, with the means to ask again if it is `Unknown`.
+struct Told {
+    answer: Answer,
+    doubt: Option<InDoubt>,
+    took: Duration,
+}
+
+impl Contender {
+    pub async fn new(
+        using: Using,
+        cluster: &Cluster,
+        settings: &Settings,
+        seed: u64,
+        over: watch::Receiver<bool>,
+    ) -> Result<Self, Problem> {
+        let proxy = Proxy::start(cluster).await?;
+        // Short enough that some faults outlast it, which is when answers are hardest to give.
+        let policy = Policy::interactive().to_builder();
+        let policy = policy.deadline(Duration::from_secs(2));
+        let policy = policy.attempt_limit(Duration::from_secs(1)).build();
+        let runner =
+            settings.connect_with(proxy.uri(), policy.map_err(Problem::usage)?, |client| {
+                client.app_name = Some(using.name().to_owned());
+                client.default_database = Some(using.name().to_owned());
+                // The driver's default of 10 would hold most callers up outside any transaction.
+                client.max_pool_size = Some(200);
+            });
+        let bank = Bank::new(runner.await?);
+        load::prepare(&bank).await?;
+        let policy = bank.runner.config().policy_for("transfer");
+        Ok(Self {
+            using,
+            proxy,
+            deadline: policy.limit(Limit::Deadline),
+            bank,
+            seed,
+            orders: AtomicU32::new(0),
+            over,
+        })
+    }
+
+    /// How many transfers have been started.
+    pub fn orders(&self) -> u32 {
+        self.orders.load(Relaxed)
+    }
+
+    /// One caller. It sends order after order until the faults are over.
+    pub async fn keep_calling(self: Arc<Self>) -> Vec<Record> {
+        let (mut records, mut pending) = (Vec::new(), JoinSet::new());
+        while !*self.over.borrow() {
+            let mut order = Order::new(self.seed, self.orders.fetch_add(1, Relaxed));
+            order.key.take_if(|_| self.using != Using::MongoTxn);
+            let calls = self.place(&mut order).await;
+            let is_open = |told: &Told| matches!(told.answer, Answer::Unknown(_) | Answer::Dropped);
+            match calls.iter().any(is_open) {
+                true => drop(pending.spawn(self.clone().follow_up(order, calls))),
+                false => records.push(record(&order, &calls, None)),
+            }
+        }
+        records.extend(pending.join_all().await);
+        records
+    }
+
+    /// Some keyed orders are sent twice, as by a client that repeats itself.
+    async fn place(&self, order: &mut Order) -> Vec<Told> {
+        let (manner, order) = (order.rng.u32(..16), &*order);
+        if order.key.is_some() && manner == 0 {
+            return join_all([self.call(order), self.call(order)]).await;
+        }
+        let mut calls = vec![self.call(order).await];
+        let committed = matches!(calls[0].answer, Answer::Committed(_));
+        if order.key.is_some() && manner < if committed { 2 } else { 8 } {
+            calls.push(self.call(order).await);
+        }
+        calls
+    }
+
+    async fn call(&self, order: &Order) -> Told {
+        let started = Instant::now();
+        let told = order.wait_for(async {
+            match self.using {
+                Using::MongoTxn => self.ask_this_crate(order).await,
+                _ => (self.ask_a_rival(order).await, None),
+            }
+        });
+        let (answer, doubt) = told.await.unwrap_or((Answer::Dropped, None));
+        let took = started.elapsed();
+        Told {
+            answer,
+            doubt,
+            took,
+        }
+    }
+
+    async fn ask_this_crate(&self, order: &Order) -> (Answer, Option<InDoubt>) {
+        match order.send(&self.bank).await {
+            Ok((done, false)) => (Answer::Committed(done.entry), None),
+            Ok((done, true)) => (Answer::Replayed(done.entry), None),
+            Err(Error::Rejected(_)) => (Answer::Rejected, None),
+            Err(Error::Failed(_)) => (Answer::Failed, None),
+            Err(Error::Unknown(doubt)) => (Answer::Unknown(Resolution::Unknown), Some(doubt)),
+        }
+    }
+
+    /// Reads their answers as a careful user would: a timeout is not taken for a failure.
+    async fn ask_a_rival(&self, order: &Order) -> Answer {
+        let (bank, transfer) = (&self.bank, &order.transfer);
+        let unknown = Answer::Unknown(Resolution::Unknown);
+        let answer = async {
+            if self.using == Using::Blind {
+                let (answer, _) = rivals::blind(bank, transfer).await;
+                return answer.map_or(Answer::Rejected, |done| Answer::Committed(done.entry));
+            }
+            match rivals::driver(bank, transfer).await {
+                Ok(done) => Answer::Committed(done.entry),
+                Err(error) if error.get_custom::<BankError>().is_some() => Answer::Rejected,
+                Err(error) if error.contains_label(UNKNOWN_TRANSACTION_COMMIT_RESULT) => unknown,
+                Err(_) => Answer::Failed,
+            }
+        };
+        timeout(self.deadline, answer).await.unwrap_or(unknown)
+    }
+
+    /// Resolves an order's doubts and settles its key, at once or later, while the faults go on.
+    async fn follow_up(self: Arc<Self>, mut order: Order, mut calls: Vec<Told>) -> Record {
+        let delay = Duration::from_millis(order.rng.u64(..10_000).saturating_sub(5_000));
+        let _ = timeout(delay, self.faults_over()).await;
+        let mut settled = None;
+        let ask = async {
+            for told in &mut calls {
+                if let Some(doubt) = told.doubt.take() {
+                    told.answer = Answer::Unknown(resolve(&doubt).await);
+                }
+            }
+            if let Some(key) = &order.key {
+                settled = Some(self.settle(key).await);
+            }
+        };
+        let out_of_time = async {
+            self.faults_over().await;
+            sleep(LAST_CHANCE).await;
+        };
+        tokio::select! {
+            () = ask => {}
+            () = out_of_time => {}
+        }
+        let mut record = record(&order, &calls, settled);
+        if order.key.is_some() && settled.is_none() {
+            // The key could not be settled, which is an answer left open like any other.
+            let open = Answer::Unknown(Resolution::Unknown);
+            record.calls.push((open, Duration::ZERO));
+        }
+        record
+    }
+
+    async fn settle(&self, key: &str) -> Option<ObjectId> {
+        loop {
+            match self.bank.runner.settle::<Transferred>(key).await {
+                Ok(Settlement::Committed(done)) => return Some(done.entry),
+                Ok(Settlement::Voided) => return None,
+                Err(_) => sleep(ASK_AGAIN).await,
+            }
+        }
+    }
+
+    async fn faults_over(&self) {
+        let _ = self.over.clone().wait_for(|over| *over).await;
+    }
+}
+
+async fn resolve(doubt: &InDoubt) -> Resolution {
+    loop {
+        match doubt.resolve().await {
+            Resolution::Unknown => sleep(ASK_AGAIN).await,
+            known => return known,
+        }
+    }
+}
+
+fn record(order: &Order, calls: &[Told], settled: Option<Option<ObjectId>>) -> Record {
+    Record {
+        number: order.number,
+        keyed: order.key.is_some(),
+        calls: calls.iter().map(|told| (told.answer, told.took)).collect(),
+        settled,
+    }
+}

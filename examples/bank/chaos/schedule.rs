@@ -1,0 +1,146 @@
+//! The seeded order of faults, and how each is brought about and undone.
+
+use std::{fmt, iter, time::Duration};
+
+use mongo_txn::testing::{Cluster, Error, Fault, FaultHandle, Proxy};
+use tokio::time::sleep;
+
+const COMMIT: &str = "commitTransaction";
+
+/// The commands of a transfer, short of its commit. `update` is a receipt's.
+const WORK: [&str; 4] = ["findAndModify", "insert", "update", "abortTransaction"];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Target {
+    Primary,
+    Secondary,
+    /// Leaves the primary taking writes that no majority confirms.
+    BothSecondaries,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    StepDown,
+    Kill(Target),
+    Pause(Target),
+    Partition(Target),
+    LoseRequests(&'static str),
+    LoseReplies(&'static str),
+    /// The server runs the command, and the connection stays open with no reply.
+    Silence(&'static str),
+    /// Commits reach the server only when the fault ends, even if their callers have gone.
+    DelayCommits,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Strike {
+    pub kind: Kind,
+    pub lasts: Duration,
+}
+
+/// Rounds without end, each with every kind of fault in a new order.
+pub fn strikes(seed: u64, partitions: bool) -> impl Iterator<Item = Strike> {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    let rounds = iter::repeat_with(move || round(&mut rng)).flatten();
+    rounds.filter(move |strike| partitions || !matches!(strike.kind, Kind::Partition(_)))
+}
+
+fn round(rng: &mut fastrand::Rng) -> Vec<Strike> {
+    use {Kind::*, Target::*};
+    let [lost, unanswered, silenced] = [(); 3].map(|()| WORK[rng.usize(..WORK.len())]);
+    let bystander = [Kill, Pause, Partition][rng.usize(..3)](Secondary);
+    // An election takes about 1 s, and a call's deadline is 2 s unless it was changed.
+    let menu = [
+        (LoseReplies(COMMIT), 700..2600),
+        (StepDown, 0..1),
+        (StepDown, 0..1),
+        (Kill(Primary), 0..300),
+        (Pause(Primary), 500..2200),
+        (Partition(Primary), 500..2200),
+        (Pause(BothSecondaries), 300..1500),
+        (bystander, 100..600),
+        (LoseRequests(COMMIT), 100..1200),
+        (LoseRequests(lost), 50..400),
+        (LoseReplies(unanswered), 50..400),
+        (Silence(COMMIT), 50..600),
+        (Silence(silenced), 10..100),
+        (DelayCommits, 200..2600),
+    ];
+    let mut strikes = Vec::from(menu.map(|(kind, range)| {
+        let lasts = Duration::from_millis(rng.u64(range));
+        Strike { kind, lasts }
+    }));
+    // The first is what catches a blind loop, so even a short run has it.
+    rng.shuffle(&mut strikes[1..]);
+    strikes
+}
+
+impl Strike {
+    /// Brings the fault about, waits, and undoes it. `false` if it turned out to strike nothing.
+    pub async fn run(self, cluster: &Cluster, proxies: &[&Proxy]) -> Result<bool, Error> {
+        let fault = match self.kind {
+            // The primary refuses if no secondary has caught up, which harms nothing.
+            Kind::StepDown => return Ok(cluster.step_down().await.is_ok()),
+            Kind::Kill(target) | Kind::Pause(target) | Kind::Partition(target) => {
+                return self.strike_nodes(cluster, target).await.map(|()| true);
+            }
+            Kind::LoseRequests(command) => Fault::lose_request(command),
+            Kind::LoseReplies(command) => Fault::lose_reply(command),
+            Kind::Silence(command) => Fault::go_silent_after(command),
+            Kind::DelayCommits => Fault::hold(COMMIT),
+        };
+        let inject = |proxy: &&Proxy| proxy.inject(fault.clone().always());
+        let faults = Vec::from_iter(proxies.iter().map(inject));
+        sleep(self.lasts).await;
+        faults.iter().for_each(FaultHandle::clear);
+        Ok(faults.first().is_some_and(|fault| fault.hits() > 0))
+    }
+
+    async fn strike_nodes(self, cluster: &Cluster, target: Target) -> Result<(), Error> {
+        let primary = cluster.primary().await?;
+        let offsets = match target {
+            Target::Primary => 0..1,
+            Target::Secondary => 1..2,
+            Target::BothSecondaries => 1..3,
+        };
+        let nodes = offsets.map(|offset| (primary + offset) % cluster.nodes());
+        for node in nodes.clone() {
+            match self.kind {
+                Kind::Kill(_) => cluster.kill(node).await?,
+                Kind::Pause(_) => cluster.pause(node).await?,
+                _ => cluster.isolate(node).await?,
+            }
+        }
+        sleep(self.lasts).await;
+        for node in nodes {
+            match self.kind {
+                Kind::Kill(_) => cluster.restart(node).await?,
+                Kind::Pause(_) => cluster.resume(node).await?,
+                _ => cluster.heal(node).await?,
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Kind {
+    /// The heading under which it is counted.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::StepDown => "stepdown",
+            Self::Kill(_) => "kill",
+            Self::Pause(_) => "pause",
+            Self::Partition(_) => "partition",
+            Self::LoseRequests(_) => "lost requests",
+            Self::LoseReplies(_) => "lost replies",
+            Self::Silence(_) => "silence",
+            Self::DelayCommits => "delayed commits",
+        }
+    }
+}
+
+impl fmt::Display for Strike {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} for {:?}", self.kind, self.lasts)
+    }
+}

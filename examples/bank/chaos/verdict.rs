@@ -1,0 +1,191 @@
+//! The contenders' results side by side, and what they come to.
+
+use std::{collections::BTreeMap, fmt::Display, time::Duration};
+
+use mongo_txn::Resolution;
+use serde_json::{Map, Value, json};
+
+use super::{
+    checker::{Answer, Books, Breach, Record, Violation, check},
+    contender::{Contender, Using},
+};
+use crate::{
+    money::{Money, Total},
+    output::{Output, milliseconds},
+    problem::Exit,
+};
+
+const MOST_SHOWN: usize = 20;
+
+/// A row of the table: its name in JSON, its label, and the answers that it counts.
+type Row = (&'static str, &'static str, fn(Answer) -> bool);
+
+const ANSWERS: [Row; 8] = [
+    ("committed", "Ok", |a| matches!(a, Answer::Committed(_))),
+    ("replayed", "Ok, replayed", |a| {
+        matches!(a, Answer::Replayed(_))
+    }),
+    ("rejected", "Rejected", |a| a == Answer::Rejected),
+    ("failed", "Failed", |a| a == Answer::Failed),
+    ("unknown", "Unknown", |a| matches!(a, Answer::Unknown(_))),
+    ("resolved_committed", "  resolved as committed", |a| {
+        a == Answer::Unknown(Resolution::Committed)
+    }),
+    ("resolved_aborted", "  resolved as aborted", |a| {
+        a == Answer::Unknown(Resolution::Aborted)
+    }),
+    ("dropped", "dropped by the caller", |a| a == Answer::Dropped),
+];
+
+pub struct Column {
+    using: Using,
+    transfers: usize,
+    keyed: usize,
+    answers: Vec<Answer>,
+    entries: usize,
+    money_made: Total,
+    worst_overrun: Duration,
+    violations: Vec<Violation>,
+}
+
+impl Column {
+    pub fn new(who: &Contender, records: &[Record], books: &Books, allowance: Duration) -> Self {
+        let calls = || records.iter().flat_map(|record| &record.calls);
+        let slowest = calls().map(|&(_, took)| took).max().unwrap_or_default();
+        let opening = books.opening.values().map(|cents| -cents);
+        let money = books.closing.values().copied().chain(opening);
+        Self {
+            using: who.using,
+            transfers: records.len(),
+            keyed: records.iter().filter(|record| record.keyed).count(),
+            answers: calls().map(|&(answer, _)| answer).collect(),
+            entries: books.ledger.len(),
+            money_made: money.map(Money::from_cents).collect(),
+            worst_overrun: slowest.saturating_sub(who.deadline),
+            violations: check(records, books, who.deadline.saturating_add(allowance)),
+        }
+    }
+
+    fn answered(&self, counts: fn(Answer) -> bool) -> usize {
+        self.answers.iter().filter(|a| counts(**a)).count()
+    }
+
+    fn breached(&self, breach: Breach) -> usize {
+        self.violations
+            .iter()
+            .filter(|v| v.breach == breach)
+            .count()
+    }
+
+    fn json(&self) -> (String, Value) {
+        let answers = ANSWERS.map(|(name, _, counts)| (name, self.answered(counts)));
+        let breaches = Breach::ALL.map(|(breach, _)| (breach, self.breached(breach)));
+        let column = json!({
+            "transfers": self.transfers,
+            "keyed": self.keyed,
+            "answers": BTreeMap::from(answers),
+            "ledger_entries": self.entries,
+            "money_made": self.money_made.to_string(),
+            "worst_overrun_ms": milliseconds(self.worst_overrun),
+            "violations": BTreeMap::from(breaches),
+            "evidence": Vec::from_iter(self.violations.iter().take(MOST_SHOWN)),
+        });
+        (self.using.name().to_owned(), column)
+    }
+}
+
+pub struct Verdict {
+    pub seed: u64,
+    pub elapsed: Duration,
+    pub faults: BTreeMap<&'static str, u32>,
+    pub partitions: bool,
+    pub deadline: Duration,
+    pub allowance: Duration,
+    pub worst_stall: Duration,
+    pub columns: Vec<Column>,
+}
+
+impl Verdict {
+    /// Only this crate's violations fail the run: the others are there to be compared with.
+    pub fn announce(&self, out: Output) -> Exit {
+        let (ours, blind) = (self.column(Using::MongoTxn), self.column(Using::Blind));
+        let caught = blind.map(|blind| blind.breached(Breach::AppliedTwice));
+        out.json(json!({
+            "seed": self.seed,
+            "seconds": self.elapsed.as_secs_f64(),
+            "faults": self.faults,
+            "partitions": self.partitions,
+            "deadline_ms": milliseconds(self.deadline),
+            "allowance_ms": milliseconds(self.allowance),
+            "worst_stall_ms": milliseconds(self.worst_stall),
+            "checker_proven": caught > Some(0),
+            "using": Map::from_iter(self.columns.iter().map(Column::json)),
+        }));
+        self.describe_run(out);
+        self.print_table(out);
+        out.text(match caught {
+            None => "\nThe checker is unproven in this run: add `blind` to --using.".to_owned(),
+            Some(0) => "\nThe checker is unproven: it did not catch the blind loop.".to_owned(),
+            Some(n) => format!("\nThe checker caught the blind loop repeating {n} transfers."),
+        });
+
+        let violations = ours.map_or(&[][..], |ours| &ours.violations);
+        if ours.is_some() {
+            out.text(format_args!("mongo-txn: {} violations.", violations.len()));
+        }
+        for Violation { breach, evidence } in violations.iter().take(MOST_SHOWN) {
+            out.text(format_args!("  {breach:?}: {evidence}"));
+        }
+        match (violations, caught) {
+            ([_, ..], _) => Exit::Failed,
+            ([], Some(0)) => Exit::Unknown,
+            ([], _) => Exit::Success,
+        }
+    }
+
+    fn column(&self, using: Using) -> Option<&Column> {
+        self.columns.iter().find(|column| column.using == using)
+    }
+
+    fn describe_run(&self, out: Output) {
+        let kinds = self.faults.iter().map(|(kind, n)| format!("{kind} {n}"));
+        out.text(format_args!(
+            "Seed {}, {:.0?}, {} faults: {}.",
+            self.seed,
+            self.elapsed,
+            self.faults.values().sum::<u32>(),
+            Vec::from_iter(kinds).join(", "),
+        ));
+        if !self.partitions {
+            out.text("Partitions were left out: they need containers, and these were processes.");
+        }
+        out.text(format_args!(
+            "The deadline is {:?}, with {:?} allowed for scheduling. Timers fired up to {:.0?} late.\n",
+            self.deadline, self.allowance, self.worst_stall,
+        ));
+    }
+
+    fn print_table(&self, out: Output) {
+        self.row(out, "", |column| column.using.name());
+        self.row(out, "transfers", |column| column.transfers);
+        self.row(out, "  with a key", |column| column.keyed);
+        self.row(out, "calls", |column| column.answers.len());
+        for (_, label, counts) in ANSWERS {
+            self.row(out, &format!("  {label}"), |column| column.answered(counts));
+        }
+        self.row(out, "ledger entries", |column| column.entries);
+        self.row(out, "money made or lost", |column| column.money_made);
+        self.row(out, "worst overrun", |column| {
+            format!("{:.1} ms", milliseconds(column.worst_overrun))
+        });
+        self.row(out, "violations", |column| column.violations.len());
+        for (breach, label) in Breach::ALL {
+            self.row(out, &format!("  {label}"), |column| column.breached(breach));
+        }
+    }
+
+    fn row<T: Display>(&self, out: Output, label: &str, cell: impl Fn(&Column) -> T) {
+        let cells = self.columns.iter().map(|c| format!("{:>12}", cell(c)));
+        out.text(format_args!("{label:<30}{}", String::from_iter(cells)));
+    }
+}

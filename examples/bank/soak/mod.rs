@@ -1,0 +1,233 @@
+//! A steady load under mild faults, watched for anything that grows.
+
+mod trend;
+
+use std::{
+    convert::Infallible,
+    fs, process,
+    sync::{
+        Arc,
+        atomic::{AtomicI64, AtomicU32, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use mongo_txn::{
+    Error, Policy,
+    testing::{Cluster, Fault, Proxy},
+};
+use mongodb::{
+    Client,
+    bson::{Bson, doc},
+    event::{EventHandler, cmap::CmapEvent},
+};
+use serde::Serialize;
+use serde_json::json;
+use tokio::{
+    runtime::Handle,
+    task::JoinSet,
+    time::{Instant, sleep, sleep_until},
+};
+
+use crate::{
+    bank::Bank,
+    load::{self, Order},
+    output::Output,
+    problem::{Exit, Problem},
+    settings::Settings,
+};
+
+const CALLERS: usize = 8;
+const SAMPLES: u32 = 30;
+const BETWEEN_FAULTS: Duration = Duration::from_secs(1);
+
+/// What is watched: its name, how to read it from a sample, and how much of a rise is noise.
+type Gauge = (&'static str, fn(&Sample) -> i64, i64);
+
+const GAUGES: [Gauge; 4] = [
+    ("rss_kib", |sample| sample.rss_kib, 1024),
+    ("tasks", |sample| sample.tasks, CALLERS as i64),
+    ("connections", |sample| sample.connections, 4),
+    // The driver must abandon a session whose connection broke, and the server keeps it 30 minutes.
+    (
+        "sessions_less_faults",
+        |sample| sample.sessions - sample.faults,
+        4,
+    ),
+];
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// How long to run
+    #[arg(long, default_value = "10", value_parser = minutes)]
+    minutes: Duration,
+}
+
+fn minutes(text: &str) -> Result<Duration, &'static str> {
+    let minutes = text.parse().ok().filter(|m| (0.05..=10_000.0).contains(m));
+    let duration = minutes.map(|minutes: f64| Duration::from_secs_f64(minutes * 60.0));
+    duration.ok_or("write a number of minutes from 0.05 to 10000")
+}
+
+#[derive(Default)]
+struct Counters {
+    calls: AtomicU32,
+    committed: AtomicI64,
+    dropped: AtomicI64,
+    faults: AtomicI64,
+    connections: AtomicI64,
+}
+
+#[derive(Serialize)]
+struct Sample {
+    seconds: u64,
+    committed: i64,
+    dropped: i64,
+    faults: i64,
+    rss_kib: i64,
+    tasks: i64,
+    connections: i64,
+    sessions: i64,
+}
+
+pub async fn run(options: &Options, settings: &Settings, out: Output) -> Result<Exit, Problem> {
+    out.note("Starting a replica set...");
+    // Otherwise the server's count of sessions starts again every five minutes, and hides a leak.
+    let cluster = Cluster::builder().set_parameter("disableLogicalSessionCacheRefresh", true);
+    let cluster = cluster.start().await?;
+    let (proxy, counters) = (Proxy::start(&cluster).await?, Arc::<Counters>::default());
+    let runner = settings.connect_with(proxy.uri(), Policy::interactive(), |client| {
+        client.cmap_event_handler = Some(count_connections(counters.clone()));
+    });
+    let bank = Bank::new(runner.await?);
+    load::prepare(&bank).await?;
+
+    let mut load = JoinSet::from_iter((0..CALLERS).map(|_| call(bank.clone(), counters.clone())));
+    load.spawn(lose_replies(proxy, counters.clone()));
+    let observer = cluster.client().await;
+    let samples = tokio::select! {
+        samples = watch(options.minutes, &counters, &observer, out) => samples?,
+        Some(Err(panic)) = load.join_next() => return Err(Problem::failed("panic", panic)),
+    };
+    conclude(&samples, out)
+}
+
+fn count_connections(counters: Arc<Counters>) -> EventHandler<CmapEvent> {
+    EventHandler::callback(move |event| {
+        let change = match event {
+            CmapEvent::ConnectionCreated(_) => 1,
+            CmapEvent::ConnectionClosed(_) => -1,
+            _ => 0,
+        };
+        counters.connections.fetch_add(change, Relaxed);
+    })
+}
+
+async fn call(bank: Bank, counters: Arc<Counters>) -> Infallible {
+    loop {
+        let order = Order::new(0, counters.calls.fetch_add(1, Relaxed));
+        match order.wait_for(order.send(&bank)).await {
+            None => _ = counters.dropped.fetch_add(1, Relaxed),
+            Some(Ok(_)) => _ = counters.committed.fetch_add(1, Relaxed),
+            Some(Err(Error::Unknown(doubt))) => _ = doubt.resolve().await,
+            Some(Err(_)) => {}
+        }
+    }
+}
+
+/// Each fault breaks exactly one session.
+async fn lose_replies(proxy: Proxy, counters: Arc<Counters>) -> Infallible {
+    loop {
+        for command in ["commitTransaction", "findAndModify", "insert"] {
+            sleep(BETWEEN_FAULTS).await;
+            let fault = proxy.inject(Fault::lose_reply(command));
+            fault.wait_for_hit().await;
+            counters.faults.fetch_add(1, Relaxed);
+        }
+    }
+}
+
+async fn watch(
+    length: Duration,
+    counters: &Counters,
+    observer: &Client,
+    out: Output,
+) -> Result<Vec<Sample>, Problem> {
+    out.text("seconds  committed  dropped  faults  RSS KiB  tasks  connections  sessions");
+    let (started, mut samples) = (Instant::now(), Vec::new());
+    for number in 1..=SAMPLES {
+        sleep_until(started + length / SAMPLES * number).await;
+        let s = Sample {
+            sessions: server_sessions(observer).await?,
+            seconds: started.elapsed().as_secs(),
+            committed: counters.committed.load(Relaxed),
+            dropped: counters.dropped.load(Relaxed),
+            faults: counters.faults.load(Relaxed),
+            rss_kib: resident_kib().ok_or_else(|| unmeasurable("this process's memory"))?,
+            tasks: Handle::current().metrics().num_alive_tasks() as i64,
+            connections: counters.connections.load(Relaxed),
+        };
+        out.text(format_args!(
+            "{:>7}{:>11}{:>9}{:>8}{:>9}{:>7}{:>13}{:>10}",
+            s.seconds,
+            s.committed,
+            s.dropped,
+            s.faults,
+            s.rss_kib,
+            s.tasks,
+            s.connections,
+            s.sessions
+        ));
+        samples.push(s);
+    }
+    Ok(samples)
+}
+
+async fn server_sessions(observer: &Client) -> Result<i64, Problem> {
+    let admin = observer.database("admin");
+    let status = admin.run_command(doc! { "serverStatus": 1 }).await?;
+    let cache = status.get_document("logicalSessionRecordCache").ok();
+    match cache.and_then(|cache| cache.get("activeSessionsCount")) {
+        Some(&Bson::Int32(count)) => Ok(count.into()),
+        Some(&Bson::Int64(count)) => Ok(count),
+        _ => Err(unmeasurable("the server's sessions")),
+    }
+}
+
+fn resident_kib() -> Option<i64> {
+    if let Ok(status) = fs::read_to_string("/proc/self/status") {
+        let (_, after) = status.split_once("VmRSS:")?;
+        return after.split_whitespace().next()?.parse().ok();
+    }
+    let args = ["-o", "rss=", "-p", &process::id().to_string()];
+    let listed = process::Command::new("ps").args(args).output().ok()?;
+    str::from_utf8(&listed.stdout).ok()?.trim().parse().ok()
+}
+
+fn unmeasurable(what: &str) -> Problem {
+    Problem::failed("unmeasurable", format!("could not measure {what}"))
+}
+
+fn conclude(samples: &[Sample], out: Output) -> Result<Exit, Problem> {
+    let committed = Vec::from_iter(samples.iter().map(|sample| sample.committed));
+    let (earlier, later) = trend::medians(&committed);
+    if later == earlier {
+        let message = "the load stopped committing, so the samples prove nothing: run with -v";
+        return Err(Problem::failed("stalled", message));
+    }
+    out.text("\nMedians of the middle third and the last third:");
+    let mut grown = Vec::new();
+    for (name, read, slack) in GAUGES {
+        let series = Vec::from_iter(samples.iter().map(read));
+        let (earlier, later) = trend::medians(&series);
+        let has_grown = trend::has_grown(&series, slack);
+        let word = if has_grown { "GROWN" } else { "flat" };
+        out.text(format_args!("  {name:<22}{earlier:>8}{later:>8}  {word}"));
+        grown.extend(has_grown.then_some(name));
+    }
+    out.json(json!({ "samples": samples, "grown": grown }));
+    Ok(match grown.is_empty() {
+        true => Exit::Success,
+        false => Exit::Failed,
+    })
+}
