@@ -74,26 +74,28 @@ async fn waiting_calls(runner: &Runner, hinted: bool) -> Result<JoinSet<()>> {
     if hinted {
         accounts.reset(4).await?;
     }
-    let (mut calls, mut before) = (JoinSet::new(), 0.0);
-    for call in 0..1_000 + WAITERS {
-        if call == 1_000 {
-            before = resident_mb()?;
+    let mut calls = JoinSet::new();
+    let mut arrive = |count, repeats| {
+        for _ in 0..count {
+            let (runner, accounts) = (runner.clone(), accounts.clone());
+            calls.spawn(async move {
+                let work = async |txn: &mut Txn| accounts.transfer(txn, pair, Duration::ZERO).await;
+                for _ in 0..repeats {
+                    let hints = pair.iter().filter(|_| hinted);
+                    let call = runner.transaction("transfer").queue_on(hints);
+                    let _ = call.run(work).await;
+                }
+            });
         }
-        let (runner, accounts) = (runner.clone(), accounts.clone());
-        calls.spawn(async move {
-            let hints = pair.iter().filter(|_| hinted);
-            let call = runner.transaction("transfer").queue_on(hints);
-            let work = async |txn: &mut Txn| accounts.transfer(txn, pair, Duration::ZERO).await;
-            let _ = call.run(work).await;
-        });
-        if call % 10 == 0 {
-            sleep(Duration::from_millis(1)).await;
-        }
-    }
-    while calls.try_join_next().is_some() {}
-    let (waiting, grown) = (calls.len(), resident_mb()? - before);
+    };
+    arrive(64, usize::MAX);
+    sleep(Duration::from_secs(2)).await;
+    let before = resident_mb()?;
+    arrive(WAITERS, 1);
+    sleep(Duration::from_secs(1)).await;
+    let grown = resident_mb()? - before;
     let hints = if hinted { "queue_on" } else { "no hints" };
-    println!("{waiting} waiting transfers, {hints}: {grown:.1} MB for the last {WAITERS}");
+    println!("{WAITERS} waiting transfers, {hints}: {grown:.1} MB");
     Ok(calls)
 }
 

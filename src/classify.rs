@@ -166,9 +166,6 @@ pub(crate) fn deployment_fault(error: &MongoError) -> Option<Reason> {
     let by_kind = chain(error).find_map(|error| match &*error.kind {
         ErrorKind::Authentication { .. } => Some(Reason::Unauthorized),
         ErrorKind::SessionsNotSupported => Some(Reason::NotReplicaSet),
-        ErrorKind::Transaction { message, .. } if message.contains("by this deployment") => {
-            Some(Reason::NotReplicaSet)
-        }
         ErrorKind::IncompatibleServer { .. }
         | ErrorKind::InvalidTlsConfig { .. }
         | ErrorKind::Shutdown => Some(Reason::Permanent),
@@ -217,7 +214,16 @@ fn is_connectivity(error: &MongoError) -> bool {
             | ErrorKind::ConnectionPoolCleared { .. }
             | ErrorKind::ServerSelection { .. }
             | ErrorKind::DnsResolve { .. }
-    )
+    ) || is_unreached(error)
+}
+
+/// The driver says that a deployment has no transactions when its first contact with it has failed.
+/// A standalone server gets past that test, and answers with code 20.
+pub(crate) fn is_unreached(error: &MongoError) -> bool {
+    let ErrorKind::Transaction { message, .. } = &*error.kind else {
+        return false;
+    };
+    message.contains("by this deployment")
 }
 
 pub(crate) struct ServerError<'a> {

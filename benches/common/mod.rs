@@ -89,7 +89,9 @@ pub struct Rounds {
 impl Rounds {
     pub fn of(values: impl IntoIterator<Item = f64>) -> Self {
         let values = Vec::from_iter(values);
-        let [least, median, most] = [0.0, 0.5, 1.0].map(|at| quantile(values.clone(), at));
+        let [least, below, above, most] =
+            [0.0, 0.5, 0.5001, 1.0].map(|at| quantile(values.clone(), at));
+        let median = below.midpoint(above);
         let spread = if median == 0.0 {
             0.0
         } else {

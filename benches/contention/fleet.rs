@@ -68,5 +68,6 @@ pub async fn serve_if_member() -> Result<bool> {
     tokio::io::stdin().read_to_end(&mut Vec::new()).await?;
     let tallies = load::run(&db, workload, orders.contender, orders.length, 0).await?;
     println!("{}", serde_json::to_string(&tallies)?);
+    db.client().clone().shutdown().await;
     Ok(true)
 }

@@ -73,6 +73,7 @@ async fn main() -> Result<()> {
             measured.iter().for_each(|row| row.print(alone));
             rows.extend(measured);
         }
+        db.client().clone().shutdown().await;
     }
     if let Some(path) = options.chart {
         std::fs::write(path, chart::draw(&rows)?)?;

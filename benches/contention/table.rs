@@ -39,7 +39,7 @@ impl Row {
         let rounds = |figure: &dyn Fn(&Tally) -> f64| Rounds::of(own.iter().map(|t| figure(t)));
         let to_driver = |figure: &dyn Fn(&Tally) -> f64| {
             let ratios = own.iter().zip(driver).map(|(a, b)| figure(a) / figure(b));
-            quantile(ratios, 0.5)
+            Rounds::of(ratios).median
         };
         Self {
             workload,

@@ -125,8 +125,9 @@ impl Decider {
 
     /// Ends a call whose attempts are all known to have committed nothing.
     fn give_up(&self, reason: Reason) -> Step {
-        // No transaction can have committed on a standalone server, under any key.
-        let key_in_doubt = self.key == Key::Unclaimed && reason != Reason::NotReplicaSet;
+        // No call can have committed through such a deployment, under any key.
+        let unsupported = matches!(reason, Reason::NotReplicaSet | Reason::LoadBalanced);
+        let key_in_doubt = self.key == Key::Unclaimed && !unsupported;
         Step::Finish(match key_in_doubt {
             true => Verdict::Unclaimed(reason),
             false => Verdict::Failed(reason),

@@ -1,15 +1,17 @@
 //! What a call tells the outside world: its report, spans, events, metrics and latency.
 
+mod commit_time;
 mod latency;
 #[cfg(feature = "metrics")]
 mod metrics;
 mod recorder;
 mod report;
 
+pub use commit_time::CommitTime;
 pub(crate) use latency::LatencyRecord;
 pub use latency::{Latency, TooFewSamples};
 pub(crate) use recorder::Recorder;
-pub use report::{AttemptReport, CommitTime, Outcome, Report, Warning};
+pub use report::{AttemptReport, Outcome, Report, Warning};
 
 /// Watches a [`Runner`](crate::Runner)'s calls. It cannot change a decision, not even by panicking.
 ///

@@ -2,10 +2,9 @@
 
 use std::{fmt, time::Duration};
 
-use mongodb::{ClientSession, ClusterTime, bson::Timestamp};
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-use crate::{Category, Limit, Phase, Reason, Resolution};
+use crate::{Category, CommitTime, Limit, Phase, Reason, Resolution};
 
 const FIRST_KEPT: usize = 8;
 const MOST_KEPT: usize = 32;
@@ -148,33 +147,5 @@ impl fmt::Display for Warning {
                 "the closure committed the transaction itself; leave that to this crate"
             }
         })
-    }
-}
-
-/// A point in the cluster's history at which a commit is visible.
-///
-/// Give it to [`Transaction::after`](crate::Transaction::after) or to a session of your own, in
-/// this process or another, to read that commit's writes.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct CommitTime {
-    /// The session's operation time.
-    pub operation_time: Timestamp,
-    /// The session's cluster time.
-    pub cluster_time: ClusterTime,
-}
-
-impl CommitTime {
-    pub(crate) fn of(session: &ClientSession) -> Option<Self> {
-        Some(Self {
-            operation_time: session.operation_time()?,
-            cluster_time: session.cluster_time()?.clone(),
-        })
-    }
-
-    /// Makes a causally consistent `session` read from this point or later.
-    pub fn advance(&self, session: &mut ClientSession) {
-        session.advance_cluster_time(&self.cluster_time);
-        session.advance_operation_time(self.operation_time);
     }
 }

@@ -25,13 +25,17 @@ const SERIAL_AFTER: u32 = 12;
 /// Each trial that fails doubles the evidence needed for the next, up to this many times.
 const MOST_DOUBLINGS: u32 = 6;
 
-/// While serial, one first attempt in this many skips the line, to find out if that is still right.
+/// While serial, a first attempt skips the line once in this many commits, to find out if that is still right.
 const SCOUT_EVERY: u32 = 12;
 
 /// Conflicts with no retry committing that show that being serial does not help, as when another
 /// process holds the document. It takes few on trial, and more once a retry has committed.
 const FRUITLESS_ON_TRIAL: u32 = 4;
 const FRUITLESS_ONCE_PROVEN: u32 = 32;
+
+/// How many waiting first attempts go when the lane opens, and again whenever two calls commit side
+/// by side. Releasing thousands on one piece of evidence would start a storm if it misled.
+const RELEASED_AT_ONCE: usize = 16;
 
 /// A call with this many conflicts says more about its own document than about the lane.
 const STUCK_AFTER: u32 = 12;
@@ -120,8 +124,14 @@ impl Lane {
         }
         match &mut self.mode {
             _ if side_by_side => self.open(),
-            Mode::Serial { conflicts_left, .. } if retried => {
-                *conflicts_left = FRUITLESS_ONCE_PROVEN;
+            Mode::Serial {
+                conflicts_left,
+                until_scout,
+            } => {
+                *until_scout = until_scout.saturating_sub(1);
+                if retried {
+                    *conflicts_left = FRUITLESS_ONCE_PROVEN;
+                }
             }
             Mode::Open { lone_commits } if retried || contested => {
                 *lone_commits += 1;
@@ -133,11 +143,11 @@ impl Lane {
                     };
                 }
             }
-            _ => {}
+            Mode::Open { .. } => {}
         }
         if self.holders.contains(&age) {
             self.usual_stay = (self.usual_stay * 7 + now.saturating_duration_since(run.from)) / 8;
-            if !self.retries.is_empty() {
+            if !(self.retries.is_empty() && self.first_attempts.is_empty()) {
                 self.adjust(RISE);
             }
         }
@@ -178,7 +188,8 @@ impl Lane {
     /// Stops holding first attempts back.
     pub(super) fn open(&mut self) {
         self.mode = Mode::default();
-        while let Some((_, wake)) = self.first_attempts.pop_first() {
+        let waiting = std::iter::from_fn(|| self.first_attempts.pop_first());
+        for (_, wake) in waiting.take(RELEASED_AT_ONCE) {
             let _ = wake.send(Turn::Free);
         }
     }
@@ -187,8 +198,11 @@ impl Lane {
         let Mode::Serial { until_scout, .. } = &mut self.mode else {
             return true;
         };
-        *until_scout = until_scout.checked_sub(1).unwrap_or(SCOUT_EVERY - 1);
-        *until_scout == 0
+        let scouts = *until_scout == 0;
+        if scouts {
+            *until_scout = SCOUT_EVERY;
+        }
+        scouts
     }
 
     fn adjust(&mut self, change: f64) {

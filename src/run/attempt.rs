@@ -1,6 +1,6 @@
 //! One attempt, up to the commit: open a transaction, claim the key, run the closure.
 
-use mongodb::{ClientSession, bson::Bson, error::Error as MongoError};
+use mongodb::{bson::Bson, error::Error as MongoError};
 use scopeguard::ScopeGuard;
 use tokio::{runtime::Handle, time::Instant};
 
@@ -9,6 +9,7 @@ use super::{
     bounds::Interrupt,
     call::Call,
     cleanup::{self, Disposal},
+    open,
     standing::{Mark, Standing},
 };
 use crate::{
@@ -48,10 +49,16 @@ impl Attempt<'_, '_> {
         E: TxnError,
     {
         let mut product = Product::Nothing;
-        let session = match self.open().await {
+        let opened = match self.step(open::transaction(self.call)).await {
+            Ok(_) if open::is_load_balanced(self.call) => {
+                Err(Event::Failed(Fault::Fatal(Reason::LoadBalanced)))
+            }
+            opened => opened.map_err(|halt| self.halted(halt, false).0),
+        };
+        let session = match opened {
             Ok(session) => session,
-            Err(halt) => {
-                let (event, txn) = (self.halted(halt, false).0, None);
+            Err(event) => {
+                let txn = None;
                 return Attempted {
                     event,
                     product,
@@ -101,23 +108,6 @@ impl Attempt<'_, '_> {
             product,
             txn,
         }
-    }
-
-    async fn open(&mut self) -> Result<ClientSession, Halt> {
-        let (client, claim) = (self.call.services.client.clone(), self.call.claim.clone());
-        let (options, after) = (self.call.options.clone(), self.call.after.clone());
-        self.step(async move {
-            if let Some(claim) = claim {
-                claim.store.prepare().await?;
-            }
-            let mut session = client.start_session().await?;
-            if let Some(time) = after {
-                time.advance(&mut session);
-            }
-            session.start_transaction().with_options(options).await?;
-            Ok(session)
-        })
-        .await
     }
 
     /// `None` once the key is this attempt's.

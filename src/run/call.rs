@@ -1,7 +1,7 @@
 //! The state of one call. It owns all it needs, so that it can move to the commit's task.
 
 use std::{
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, atomic::AtomicBool},
     time::Duration,
 };
 
@@ -64,6 +64,8 @@ pub(crate) struct Named {
     pub name: String,
     pub lane: Arc<Mutex<Lane>>,
     pub latency: LatencyRecord,
+    /// Its client was seen not to be in load-balanced mode, so there is no need to look again.
+    pub unbalanced: AtomicBool,
 }
 
 impl Named {
@@ -72,6 +74,7 @@ impl Named {
             name,
             lane: Arc::default(),
             latency: LatencyRecord::default(),
+            unbalanced: AtomicBool::new(false),
         })
     }
 }

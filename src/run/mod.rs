@@ -8,6 +8,7 @@ mod call;
 mod cleanup;
 mod commit;
 mod health;
+mod open;
 mod pending;
 mod resolve;
 mod standing;
