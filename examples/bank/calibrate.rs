@@ -76,7 +76,7 @@ async fn apply_load(bank: &Bank, options: &Options, out: Output) -> Result<(), P
     };
     let numbers = stream::iter(0..options.calls).map(Ok);
     let callers = usize::from(options.callers);
-    numbers.try_for_each_concurrent(callers, |n| send(n)).await
+    numbers.try_for_each_concurrent(callers, send).await
 }
 
 async fn drop_collections(bank: &Bank) -> Result<(), MongoError> {

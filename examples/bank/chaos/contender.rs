@@ -15,7 +15,7 @@ use mongo_txn::{
 };
 use mongodb::{bson::oid::ObjectId, error::UNKNOWN_TRANSACTION_COMMIT_RESULT};
 use tokio::{
-    sync::watch,
+    sync::{Semaphore, watch},
     task::JoinSet,
     time::{Instant, sleep, timeout},
 };
@@ -30,8 +30,10 @@ use crate::{
 };
 
 /// How long doubts may stay open once the faults are over.
-const LAST_CHANCE: Duration = Duration::from_secs(30);
+const LAST_CHANCE: Duration = Duration::from_secs(60);
 const ASK_AGAIN: Duration = Duration::from_millis(100);
+/// Follow-ups take turns. Without a limit, a backlog of them would swamp a server that is slow.
+const FOLLOW_UPS_AT_ONCE: usize = 4;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
 pub enum Using {
@@ -61,6 +63,8 @@ pub struct Contender {
     bank: Bank,
     seed: u64,
     orders: AtomicU32,
+    commits: AtomicU32,
+    follow_ups: Semaphore,
     /// Set when the faults are over.
     over: watch::Receiver<bool>,
 }
@@ -89,7 +93,7 @@ impl Contender {
             settings.connect_with(proxy.uri(), policy.map_err(Problem::usage)?, |client| {
                 client.app_name = Some(using.name().to_owned());
                 client.default_database = Some(using.name().to_owned());
-                // The driver's default of 10 would hold most callers up outside any transaction.
+                // The driver's default of 10 would hold callers up outside any transaction.
                 client.max_pool_size = Some(200);
             });
         let bank = Bank::new(runner.await?);
@@ -102,6 +106,8 @@ impl Contender {
             bank,
             seed,
             orders: AtomicU32::new(0),
+            commits: AtomicU32::new(0),
+            follow_ups: Semaphore::new(FOLLOW_UPS_AT_ONCE),
             over,
         })
     }
@@ -109,6 +115,11 @@ impl Contender {
     /// How many transfers have been started.
     pub fn orders(&self) -> u32 {
         self.orders.load(Relaxed)
+    }
+
+    /// How many calls have committed.
+    pub fn commits(&self) -> u32 {
+        self.commits.load(Relaxed)
     }
 
     /// One caller. It sends order after order until the faults are over.
@@ -152,6 +163,9 @@ impl Contender {
         });
         let (answer, doubt) = told.await.unwrap_or((Answer::Dropped, None));
         let took = started.elapsed();
+        if let Answer::Committed(_) = answer {
+            self.commits.fetch_add(1, Relaxed);
+        }
         Told {
             answer,
             doubt,
@@ -194,6 +208,7 @@ impl Contender {
         let _ = timeout(delay, self.faults_over()).await;
         let mut settled = None;
         let ask = async {
+            let _turn = self.follow_ups.acquire().await;
             for told in &mut calls {
                 if let Some(doubt) = told.doubt.take() {
                     told.answer = Answer::Unknown(resolve(&doubt).await);

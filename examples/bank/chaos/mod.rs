@@ -37,6 +37,7 @@ use verdict::{Column, Verdict};
 const CLEAN_UP: Duration = Duration::from_secs(1);
 /// The time without faults after each one. It is over `CLEAN_UP`, so that promise can be checked.
 const CALM: Duration = Duration::from_millis(1100);
+const LONGEST_CALM: Duration = Duration::from_secs(10);
 const TICK: Duration = Duration::from_millis(20);
 
 #[derive(clap::Args)]
@@ -58,7 +59,7 @@ pub struct Options {
     #[arg(default_value = "mongo-txn,driver,blind")]
     using: Vec<Using>,
     /// How many callers each contender has
-    #[arg(long, default_value_t = 16, value_parser = value_parser!(u16).range(1..=100))]
+    #[arg(long, default_value_t = 8, value_parser = value_parser!(u16).range(1..=100))]
     callers: u16,
     /// How late the machine's scheduling may make a call or its clean-up
     #[arg(long, value_name = "TIME", default_value = "100ms", value_parser = args::duration)]
@@ -153,7 +154,7 @@ impl Arena<'_> {
         let proxies = Vec::from_iter(self.contenders.iter().map(|contender| &contender.proxy));
         let overdue = self.contenders[0].deadline + CLEAN_UP;
         let overdue = overdue.saturating_add(self.options.allowance);
-        sleep(CALM).await;
+        self.calm().await;
         for strike in schedule::strikes(self.options.seed, self.has_partitions()) {
             let at = self.started.elapsed();
             if strike.run(&self.cluster, &proxies).await? {
@@ -166,7 +167,7 @@ impl Arena<'_> {
                 transfers,
                 "at {at:.1?}: {strike}, mended after {mended:.1?}"
             );
-            sleep(CALM).await;
+            self.calm().await;
             // Now, because the next failover would sweep the evidence away.
             let when = format!("after {strike} at {at:.1?}");
             referee.look_for_open(overdue, &when).await?;
@@ -175,6 +176,16 @@ impl Arena<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Lasts until work is flowing again, since a fault that finds nothing in flight tests nothing.
+    async fn calm(&self) {
+        let (first, since) = (&self.contenders[0], Instant::now());
+        let enough = first.commits() + 2 * u32::from(self.options.callers);
+        sleep(CALM).await;
+        while first.commits() < enough && since.elapsed() < LONGEST_CALM {
+            sleep(TICK).await;
+        }
     }
 
     /// Also measures how late this process's timers fire, which explains a small overrun.

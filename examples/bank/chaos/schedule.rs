@@ -3,8 +3,9 @@
 use std::{fmt, iter, time::Duration};
 
 use mongo_txn::testing::{Cluster, Error, Fault, FaultHandle, Proxy};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
+const LONGEST_WAIT: Duration = Duration::from_secs(3);
 const COMMIT: &str = "commitTransaction";
 
 /// The commands of a transfer, short of its commit. `update` is a receipt's.
@@ -51,7 +52,7 @@ fn round(rng: &mut fastrand::Rng) -> Vec<Strike> {
     let bystander = [Kill, Pause, Partition][rng.usize(..3)](Secondary);
     // An election takes about 1 s, and a call's deadline is 2 s unless it was changed.
     let menu = [
-        (LoseReplies(COMMIT), 700..2600),
+        (LoseReplies(COMMIT), 1200..2600),
         (StepDown, 0..1),
         (StepDown, 0..1),
         (Kill(Primary), 0..300),
@@ -91,6 +92,10 @@ impl Strike {
         };
         let inject = |proxy: &&Proxy| proxy.inject(fault.clone().always());
         let faults = Vec::from_iter(proxies.iter().map(inject));
+        // On a slow machine, the time could otherwise pass with no such command being sent.
+        if let Some(first) = faults.first() {
+            let _ = timeout(LONGEST_WAIT, first.wait_for_hit()).await;
+        }
         sleep(self.lasts).await;
         faults.iter().for_each(FaultHandle::clear);
         Ok(faults.first().is_some_and(|fault| fault.hits() > 0))
