@@ -80,6 +80,7 @@ fn a_silent_connection_leaves_time_to_ask_on_another() {
     // Near the end a pause shrinks to half of what is left, and the question gets the rest.
     let last = question(decider.on(SILENCE, ms(59_990)));
     assert_eq!(last, (Ask::Again, ms(59_995), secs(60)));
+    assert_eq!(question(decider.on(SILENCE, ms(59_995))).2, secs(60));
     assert_eq!(decider.on(SILENCE, ms(59_996)), UNCONFIRMED);
 }
 
@@ -130,4 +131,32 @@ fn a_closure_that_sent_the_commit_is_checked_and_never_run_again() {
     }
     let step = unkeyed(Policy::builder()).on(Event::Untraceable, START);
     assert_eq!(step, Step::Finish(Verdict::Unknown(ended)));
+}
+
+#[test]
+fn calls_in_doubt_do_not_ask_in_step() {
+    assert_jittered(ms(25), |decider| {
+        decider.on(Event::WorkDone, START);
+        decider.on(SILENCE, START);
+        question(decider.on(SILENCE, START)).1
+    });
+}
+
+#[test]
+fn a_proved_abort_with_no_known_cause_is_not_retried() {
+    let (majority, age) = (true, START);
+    let bare = Event::Answer(Evidence::Denied { majority, age }, None);
+    let step = committing(unkeyed(Policy::builder())).on(bare, START);
+    assert_eq!(step, failed(Reason::Permanent));
+}
+
+#[test]
+fn an_answer_to_no_question_proves_nothing() {
+    for answer in [
+        Event::Answer(Evidence::Committed, None),
+        denial(true, START),
+    ] {
+        let step = unkeyed(Policy::builder()).on(answer, START);
+        assert!(matches!(step, Step::Finish(Verdict::Unknown(_))));
+    }
 }

@@ -63,3 +63,13 @@ fn pause_of(step: Step) -> Duration {
         _ => panic!("expected a pause, got {step:?}"),
     }
 }
+
+/// Checks that, over many calls, a pause covers the range from half of `longest` to all of it.
+#[track_caller]
+fn assert_jittered(longest: Duration, pause: impl Fn(&mut Decider) -> Duration) {
+    let pause = |seed| pause(&mut Decider::new(Policy::default(), false, seed));
+    let mut pauses = Vec::from_iter((0..200).map(pause));
+    pauses.sort();
+    assert!((longest / 2..longest * 11 / 20).contains(&pauses[0]));
+    assert!((longest * 19 / 20..=longest).contains(&pauses[199]));
+}

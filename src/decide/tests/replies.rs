@@ -9,8 +9,9 @@ use std::{
 };
 
 use mongodb::{
-    Client,
+    Client, ClientSession,
     bson::{Document, doc},
+    error::Error as MongoError,
     options::{TransactionOptions, WriteConcern},
 };
 use tokio::{
@@ -30,6 +31,24 @@ const BEFORE_BODY: usize = 13;
 /// Replies to commits, each with the time that passes first. Later commits succeed.
 type Script = Arc<Mutex<VecDeque<(Duration, Document)>>>;
 
+/// Longer than a denial is believed.
+const LONG: Duration = secs(11 * 60);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Closure {
+    Quick,
+    Slow,
+    CommitsAndLingers,
+}
+
+async fn skip(duration: Duration) {
+    if !duration.is_zero() {
+        time::pause();
+        time::advance(duration).await;
+        time::resume();
+    }
+}
+
 async fn serve(mut socket: TcpStream, script: Script) -> io::Result<()> {
     loop {
         let mut request = vec![0; socket.read_u32_le().await? as usize - 8];
@@ -39,11 +58,7 @@ async fn serve(mut socket: TcpStream, script: Script) -> io::Result<()> {
         let scripted = command.contains_key("commitTransaction");
         let scripted = scripted.then(|| script.lock().unwrap().pop_front());
         let (delay, reply) = scripted.flatten().unwrap_or_else(|| (START, success()));
-        if !delay.is_zero() {
-            time::pause();
-            time::advance(delay).await;
-            time::resume();
-        }
+        skip(delay).await;
         let mut body = Vec::new();
         reply.to_writer(&mut body).unwrap();
         let header = [8 + BEFORE_BODY + body.len(), 0, id, OP_MSG, 0];
@@ -70,7 +85,11 @@ fn denial() -> Document {
 }
 
 /// The number of the attempt whose value the call returns.
-async fn attempts(concern: WriteConcern, replies: Vec<(Duration, Document)>) -> u32 {
+async fn attempts(
+    closure: Closure,
+    concern: WriteConcern,
+    replies: Vec<(Duration, Document)>,
+) -> u32 {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let address = listener.local_addr().unwrap();
     let script = Script::new(Mutex::new(replies.into()));
@@ -85,13 +104,23 @@ async fn attempts(concern: WriteConcern, replies: Vec<(Duration, Document)>) -> 
     let database = Client::with_uri_str(uri).await.unwrap().database("test");
     let entries = database.collection::<Document>("entries");
     let policy = Policy::patient().to_builder().commit_limit(secs(3600));
-    let policy = policy.deadline(secs(7200)).build().unwrap();
+    let policy = policy
+        .attempt_limit(secs(3600))
+        .deadline(secs(7200))
+        .build()
+        .unwrap();
     let runner = Runner::builder(&database).policy(policy).build().unwrap();
     let options = TransactionOptions::builder().write_concern(concern).build();
     let call = runner.transaction("scripted").options(options);
     let call = call.run(async |txn| {
-        let inserted = entries.insert_one(doc! {}).session(&mut *txn).await;
-        inserted.map(|_| txn.attempt())
+        entries.insert_one(doc! {}).session(&mut *txn).await?;
+        if closure == Closure::CommitsAndLingers {
+            ClientSession::commit_transaction(txn).await?;
+        }
+        if closure != Closure::Quick && txn.attempt() == 1 {
+            skip(LONG).await;
+        }
+        Ok::<_, MongoError>(txn.attempt())
     });
     let attempt = call.await.unwrap();
     assert!(script.lock().unwrap().is_empty(), "a reply went unused");
@@ -109,7 +138,12 @@ async fn only_a_labelled_and_replicated_denial_runs_the_closure_again() {
         (error(112, &["TransientTransactionError"]), 1),
         (error(225, &[]), 1),
     ] {
-        let made = attempts(WriteConcern::majority(), vec![(START, reply.clone())]).await;
+        let made = attempts(
+            Closure::Quick,
+            WriteConcern::majority(),
+            vec![(START, reply.clone())],
+        )
+        .await;
         assert_eq!(made, expected, "{reply}");
     }
 }
@@ -118,12 +152,30 @@ async fn only_a_labelled_and_replicated_denial_runs_the_closure_again() {
 async fn a_denial_under_a_weak_write_concern_must_be_repeated_by_a_majority() {
     for denials in [1, 2] {
         let replies = vec![(START, denial()); denials as usize];
-        assert_eq!(attempts(WriteConcern::nodes(1), replies).await, denials);
+        assert_eq!(
+            attempts(Closure::Quick, WriteConcern::nodes(1), replies).await,
+            denials
+        );
     }
 }
 
 #[tokio::test]
 async fn a_late_denial_is_not_believed() {
-    let late = vec![(secs(11 * 60), denial())];
-    assert_eq!(attempts(WriteConcern::majority(), late).await, 1);
+    let late = vec![(LONG, denial())];
+    assert_eq!(
+        attempts(Closure::Quick, WriteConcern::majority(), late).await,
+        1
+    );
+}
+
+#[tokio::test]
+async fn a_denials_age_counts_from_the_earliest_that_the_commit_can_have_been_sent() {
+    let (denied, majority) = ((START, denial()), WriteConcern::majority);
+    let replies = vec![denied.clone()];
+    assert_eq!(attempts(Closure::Slow, majority(), replies).await, 2);
+    let replies = vec![(START, success()), denied];
+    assert_eq!(
+        attempts(Closure::CommitsAndLingers, majority(), replies).await,
+        1
+    );
 }

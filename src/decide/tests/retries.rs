@@ -78,28 +78,40 @@ fn the_servers_hint_stretches_an_overload_pause_up_to_the_cap() {
 }
 
 #[test]
-fn jitter_spreads_calls_over_its_whole_range() {
-    let policy = retrying_all(Backoff::fixed(secs(1))).build().unwrap();
-    let first_pause = |seed| Decider::new(policy.clone(), false, seed).fail(transient(Lock));
-    let mut pauses = Vec::from_iter((0..200).map(first_pause).map(pause_of));
-    pauses.sort();
-    assert!((ms(500)..ms(550)).contains(&pauses[0]));
-    assert!((ms(950)..=secs(1)).contains(&pauses[199]));
+fn jitter_spreads_retries_and_waits_for_a_key() {
+    assert_jittered(ms(100), |decider| pause_of(decider.fail(transient(Lock))));
+    assert_jittered(ms(5), |decider| pause_of(decider.fail(Fault::KeyBusy)));
 }
 
 #[test]
 fn only_overload_and_repeated_reconnects_draw_on_the_budget() {
-    let free_retries = |event| {
-        let mut decider = unkeyed(retrying_all(DOUBLING));
-        let empty = failed(Reason::RetryBudgetEmpty);
-        (0..20).position(|_| decider.next(event, START, || false) == empty)
+    let mut decider = keyed(retrying_all(DOUBLING));
+    let mut tokens_for_five = |event| {
+        let mut tokens = 0;
+        for _ in 0..5 {
+            pause_of(decider.next(event, START, || {
+                tokens += 1;
+                true
+            }));
+        }
+        tokens
     };
+    assert_eq!(tokens_for_five(Event::Failed(Fault::KeyBusy)), 0);
+    assert_eq!(tokens_for_five(Event::Failed(Fault::Rehearsal)), 0);
+    // Waiting out an election leaves the three free reconnects untouched.
+    assert_eq!(tokens_for_five(strained(Network, Strain::None)), 0);
+    assert_eq!(tokens_for_five(strained(Network, Strain::IfRepeated)), 2);
     let overload = strained(ServerResource, Strain::Overload);
-    assert_eq!(free_retries(overload), Some(0));
-    assert_eq!(free_retries(strained(Network, Strain::IfRepeated)), Some(3));
-    assert_eq!(free_retries(strained(WriteConflict, Strain::None)), None);
-    assert_eq!(free_retries(Event::Failed(Fault::KeyBusy)), None);
-    assert_eq!(free_retries(Event::Failed(Fault::Rehearsal)), None);
+    assert_eq!(tokens_for_five(overload), 5);
+
+    let step = unkeyed(retrying_all(DOUBLING)).next(overload, START, || false);
+    assert_eq!(step, failed(Reason::RetryBudgetEmpty));
+}
+
+#[test]
+fn an_attempt_gets_its_whole_limit() {
+    let step = unkeyed(Policy::builder()).on(Event::Ready, secs(2));
+    assert_eq!(step, Step::Attempt { until: secs(32) });
 }
 
 #[test]
