@@ -283,3 +283,6 @@ pub(crate) fn as_mongo_error<'a>(
     let boxed = || error.downcast_ref::<Box<MongoError>>().map(Box::as_ref);
     error.downcast_ref().or_else(boxed)
 }
+
+#[cfg(test)]
+mod tests;

@@ -4,6 +4,8 @@ mod backoff;
 mod builder;
 mod config;
 mod ledger;
+#[cfg(test)]
+mod tests;
 mod values;
 
 use std::{fmt, time::Duration};

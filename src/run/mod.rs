@@ -8,6 +8,8 @@ mod call;
 mod cleanup;
 mod commit;
 mod health;
+#[cfg(test)]
+mod health_tests;
 mod open;
 mod pending;
 mod resolve;
