@@ -1,0 +1,143 @@
+//! However a call ends, its locks are freed.
+
+use std::{future::pending, panic::AssertUnwindSafe};
+
+use futures_util::FutureExt;
+use mongo_txn::{Outcome, Reason, Txn, testing::Fault};
+use mongodb::error::Error as MongoError;
+use tokio::sync::Notify;
+
+use super::{reports::Witness, rig::*};
+
+async fn write_then_stall(rig: &Rig, txn: &mut Txn, stalled: &Notify) -> Result<(), MongoError> {
+    rig.work(txn).await?;
+    stalled.notify_one();
+    pending().await
+}
+
+/// Drops `call` when `signal` completes.
+async fn abandon(call: impl Future<Output: std::fmt::Debug>, signal: impl Future) {
+    tokio::select! {
+        answer = call => panic!("the call ended: {answer:?}"),
+        _ = signal => {}
+    }
+}
+
+#[tokio::test]
+async fn after_a_dropped_future() {
+    let (rig, stalled) = (Rig::new().await, Notify::new());
+    let (witness, runner) = Witness::of(&rig);
+    let call = runner.transaction("test");
+    let call = call.run(async |txn| write_then_stall(&rig, txn, &stalled).await);
+    abandon(call, stalled.notified()).await;
+    rig.assert_ran_and_left_nothing(1).await;
+    assert_eq!(witness.calls()[0].outcome, Outcome::Unfinished);
+}
+
+#[tokio::test]
+async fn after_a_future_dropped_in_its_first_operation() {
+    let rig = Rig::new().await;
+    let silence = rig.proxy.inject(Fault::go_silent_after("update"));
+    abandon(rig.run(rig.call()), silence.wait_for_hit()).await;
+    rig.assert_ran_and_left_nothing(1).await;
+}
+
+#[tokio::test]
+async fn after_a_dropped_first_operation_that_reaches_the_server_behind_the_kill() {
+    let rig = Rig::new().await;
+    let delayed = rig.proxy.inject(Fault::hold("update"));
+    let second_kill = rig.proxy.inject(Fault::hold("killSessions").skip(1));
+    abandon(rig.run(rig.call()), delayed.wait_for_hit()).await;
+    eventually("a second kill", async || second_kill.hits() > 0).await;
+    delayed.release().await;
+    second_kill.release().await;
+    rig.assert_ran_and_left_nothing(1).await;
+}
+
+#[tokio::test]
+async fn after_a_panic_which_reaches_the_caller() {
+    let rig = Rig::new().await;
+    let call = rig.call().run(async |txn| -> Result<(), MongoError> {
+        rig.work(txn).await?;
+        panic!("a bug in the closure")
+    });
+    let panic = AssertUnwindSafe(call).catch_unwind().await.unwrap_err();
+    assert_eq!(panic.downcast_ref(), Some(&"a bug in the closure"));
+    rig.assert_ran_and_left_nothing(1).await;
+}
+
+#[tokio::test]
+async fn after_a_rejection_whose_abort_goes_astray() {
+    let abort = "abortTransaction";
+    for fault in [Fault::go_silent(abort), Fault::lose_request(abort)] {
+        let rig = Rig::new().await;
+        rig.proxy.inject(fault.always());
+        let call = rig.call().run(async |txn| -> anyhow::Result<()> {
+            rig.work(txn).await?;
+            anyhow::bail!("sold out")
+        });
+        assert_eq!(rejection(call.await).to_string(), "sold out");
+        rig.assert_ran_and_left_nothing(1).await;
+    }
+}
+
+#[tokio::test]
+async fn after_a_cancellation_even_if_the_first_kill_is_lost() {
+    let (rig, stalled) = (Rig::new().await, Notify::new());
+    rig.proxy.inject(Fault::go_silent("killSessions"));
+    let call = rig.call().cancel_on(pending::<()>());
+    let call = call.cancel_on(stalled.notified());
+    let call = call.run(async |txn| write_then_stall(&rig, txn, &stalled).await);
+    assert_eq!(failure(call.await).reason(), Reason::Cancelled);
+    rig.assert_ran_and_left_nothing(1).await;
+}
+
+#[tokio::test]
+async fn a_call_cancelled_beforehand_sends_nothing() {
+    let rig = Rig::new().await;
+    let (answer, _) = rig.run(rig.call().cancel_on(async {})).await;
+    assert_eq!(failure(answer).reason(), Reason::Cancelled);
+    assert_eq!(rig.take_commands(), []);
+    rig.assert_ran_and_stored(0, 0).await;
+}
+
+#[tokio::test]
+async fn a_cancellation_as_the_closure_ends_stops_the_commit() {
+    let (rig, stop) = (Rig::new().await, Notify::new());
+    let call = rig.call().cancel_on(stop.notified()).run(async |txn| {
+        rig.work(txn).await?;
+        stop.notify_one();
+        Ok::<_, MongoError>(())
+    });
+    assert_eq!(failure(call.await).reason(), Reason::Cancelled);
+    rig.assert_ran_and_left_nothing(1).await;
+}
+
+#[tokio::test]
+async fn a_cancellation_after_the_commit_is_sent_is_too_late() {
+    let rig = Rig::new().await;
+    let lost = rig.proxy.inject(Fault::lose_reply(COMMIT).times(3));
+    let (answer, _) = rig.run(rig.call().cancel_on(lost.wait_for_hit())).await;
+    answer.unwrap();
+    rig.assert_ran_and_stored(1, 1).await;
+}
+
+#[tokio::test]
+async fn a_late_kill_does_not_strike_the_next_call() {
+    let (rig, stalled) = (Rig::new().await, Notify::new());
+    let kill = rig.proxy.inject(Fault::hold("killSessions").always());
+    let call = rig.call();
+    let call = call.run(async |txn| write_then_stall(&rig, txn, &stalled).await);
+    abandon(call, stalled.notified()).await;
+    kill.wait_for_hit().await;
+
+    let next = rig.call().run_with_report(async |txn| {
+        rig.increment("b", txn).await?;
+        kill.release().await;
+        rig.increment("b", txn).await
+    });
+    let (answer, report) = next.await;
+    answer.unwrap();
+    assert_eq!((report.attempts, rig.count("b").await), (1, 2));
+    rig.assert_ran_and_left_nothing(1).await;
+}

@@ -1,0 +1,179 @@
+//! A commit that fails, or seems to, on one server.
+
+use mongo_txn::{Category, Limit, Phase, Reason, Resolution, Warning, server_code, testing::Fault};
+use mongodb::{
+    bson::{Document, doc},
+    error::Error as MongoError,
+    options::{Acknowledgment, TransactionOptions, WriteConcern},
+};
+
+use super::rig::*;
+
+/// The call succeeded through the outcome check, and its closure ran once.
+pub async fn assert_proved_committed(rig: &Rig, (answer, report): Answer) {
+    answer.unwrap();
+    assert_eq!(report.history[0].outcome_check, Some(Resolution::Committed));
+    assert!(report.commit_time.is_some());
+    rig.assert_ran_and_stored(1, 1).await;
+}
+
+pub fn writing(concern: WriteConcern) -> TransactionOptions {
+    TransactionOptions::builder().write_concern(concern).build()
+}
+
+#[tokio::test]
+async fn lost_replies_do_not_run_the_closure_again() {
+    let rig = Rig::new().await;
+    let lost = rig.proxy.inject(Fault::lose_reply(COMMIT).times(3));
+    assert_proved_committed(&rig, rig.run(rig.call()).await).await;
+    assert_eq!(lost.hits(), 3);
+}
+
+#[tokio::test]
+async fn after_lost_requests_the_check_itself_commits() {
+    let rig = Rig::new().await;
+    rig.proxy.inject(Fault::lose_request(COMMIT).times(3));
+    assert_proved_committed(&rig, rig.run(rig.call()).await).await;
+}
+
+#[tokio::test]
+async fn a_silent_commit_meets_the_commit_limit_and_is_sent_again() {
+    for fault in [Fault::go_silent, Fault::go_silent_after, Fault::hold] {
+        let rig = Rig::new().await;
+        let silence = rig.proxy.inject(fault(COMMIT));
+        let call = rig.run(rig.call_under(telltale().commit_limit(LIMIT)));
+        let expire = async {
+            silence.wait_for_hit().await;
+            skip(LIMIT);
+        };
+        let answer = while_also(call, expire).await;
+        silence.release().await;
+        assert_eq!(answer.1.history[0].timeout, Some(Limit::Commit));
+        assert_proved_committed(&rig, answer).await;
+    }
+}
+
+#[tokio::test]
+async fn write_concern_errors_come_with_committed_data() {
+    for code in [50, 64, 79, 100, 11601, 11602] {
+        let rig = Rig::new().await;
+        let unmet = doc! { "writeConcernError": { "code": code, "errmsg": "not replicated" } };
+        let _failing = rig.fail(COMMIT, times(3), unmet).await;
+        let answer = rig.run(rig.call()).await;
+        assert_eq!(answer.1.history[0].server_code, Some(code));
+        assert!(rig.sent(COMMIT).len() > 3, "code {code}");
+        assert_proved_committed(&rig, answer).await;
+    }
+}
+
+#[tokio::test]
+async fn a_write_concern_that_cannot_be_met_is_a_commit_with_a_warning() {
+    let no_such_tag = Acknowledgment::Custom("no_such_tag".to_owned());
+    for (w, code) in [(Acknowledgment::Nodes(5), 100), (no_such_tag, 79)] {
+        let rig = Rig::new().await;
+        let answer = rig.run(rig.call().options(writing(w.into()))).await;
+        assert_eq!(answer.1.history[0].server_code, Some(code));
+        assert_eq!(answer.1.warnings, [Warning::WriteConcernUnconfirmed]);
+        assert_proved_committed(&rig, answer).await;
+    }
+}
+
+/// Errors that read like "nothing was written", or like an invitation to start over.
+fn misleading_errors() -> [Document; 6] {
+    let transient = ["TransientTransactionError"];
+    [
+        doc! { "errorCode": 462, "errorLabels": ["SystemOverloadedError", "NoWritesPerformed"] },
+        doc! { "errorCode": 112, "errorLabels": transient.as_slice() },
+        doc! { "errorCode": 251, "errorLabels": [] },
+        code(11601),
+        code(225),
+        code(13),
+    ]
+}
+
+#[tokio::test]
+async fn no_later_error_removes_doubt() {
+    for error in misleading_errors() {
+        let rig = Rig::new().await;
+        rig.proxy.inject(Fault::lose_reply(COMMIT));
+        let failing = rig.fail(COMMIT, doc! { "skip": 1 }, error).await;
+        let relent = async {
+            rig.until_sent(COMMIT, 5).await;
+            rig.stop_failing(failing).await;
+        };
+        let answer = while_also(rig.run(rig.call()), relent).await;
+        assert_proved_committed(&rig, answer).await;
+    }
+}
+
+#[tokio::test]
+async fn once_an_abort_is_proved_the_first_error_decides() {
+    let run_with_commit_error = async |error| {
+        let rig = Rig::new().await;
+        let _failing = rig.fail(COMMIT, times(1), code(error)).await;
+        let call = rig.call_under(telltale());
+        let answer = call.run_with_report(async |txn| {
+            rig.work(txn).await?;
+            // A failpoint leaves the transaction open, where the real error would have ended it.
+            if txn.attempt() == 1 {
+                rig.kill_session(txn).await;
+            }
+            Ok::<_, MongoError>(())
+        });
+        let (answer, report) = answer.await;
+        assert_eq!(report.history[0].phase, Phase::Commit);
+        assert_eq!(report.history[0].outcome_check, Some(Resolution::Aborted));
+        (answer, report, rig)
+    };
+
+    let (answer, report, rig) = run_with_commit_error(112).await;
+    answer.unwrap();
+    assert_eq!(retries(&report), [(Category::WriteConflict, 7)]);
+    rig.assert_ran_and_stored(2, 1).await;
+
+    for (error, reason) in [(263, Reason::Permanent), (388, Reason::TooLarge)] {
+        let (answer, _, rig) = run_with_commit_error(error).await;
+        let failure = failure(answer);
+        assert_eq!(failure.reason(), reason);
+        assert_eq!(failure.driver_error().and_then(server_code), Some(error));
+        assert_says(failure, &format!("server error {error}"));
+        rig.assert_ran_and_left_nothing(1).await;
+    }
+}
+
+#[tokio::test]
+async fn doubt_at_the_deadline_is_unknown_until_resolve_finds_the_commit() {
+    let rig = Rig::new().await;
+    rig.commit_then_cut_off();
+    let call = rig.call_under(telltale().commit_limit(LIMIT));
+    let doubt = rig.run_into_doubt(call).await;
+    assert_eq!(doubt.code(), "commit_unconfirmed");
+    assert_eq!(doubt.timeout(), Some(Limit::Deadline));
+    assert_eq!(doubt.category(), Some(Category::Network));
+    assert_says(&doubt, "may have committed");
+    assert_says(&doubt, "resolve()");
+    assert_eq!(rig.out_of_time(doubt.resolve()).await, Resolution::Unknown);
+
+    rig.proxy.clear();
+    assert_eq!(doubt.resolve().await, Resolution::Committed);
+    rig.proxy.inject(Fault::lose_request(COMMIT).always());
+    assert_eq!(doubt.clone().resolve().await, Resolution::Committed);
+    rig.assert_ran_and_stored(1, 1).await;
+}
+
+#[tokio::test]
+async fn a_commit_that_never_arrived_frees_its_locks_and_resolves_as_aborted() {
+    let rig = Rig::new().await;
+    let delayed = rig.proxy.inject(Fault::hold(COMMIT));
+    let call = rig.run(rig.call().deadline(LIMIT));
+    let expire = async {
+        delayed.wait_for_hit().await;
+        skip(LIMIT);
+    };
+    let doubt = doubt(while_also(call, expire).await.0);
+    rig.assert_ran_and_left_nothing(1).await;
+    assert_eq!(doubt.resolve().await, Resolution::Aborted);
+
+    delayed.release().await;
+    rig.assert_ran_and_stored(1, 1).await;
+}

@@ -1,0 +1,147 @@
+//! A server in trouble: the health check, the recovery action and the retry budget.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU32, Ordering::SeqCst},
+};
+
+use futures_util::future::join_all;
+use mongo_txn::{
+    Backoff, Category, Limit, Reason, Runner,
+    testing::{Cluster, Fault},
+};
+use mongodb::bson::doc;
+
+use super::rig::*;
+use crate::support::heavy_slot;
+
+/// Makes calls that do not conflict, all at once.
+async fn inserts(rig: &Rig, runner: &Runner, calls: usize) -> Vec<Answer> {
+    let insert = async |_| {
+        let call = runner.transaction("insert");
+        call.run_with_report(async |txn| {
+            rig.count_run();
+            let insert = rig.counters.insert_one(doc! {});
+            insert.session(txn).await.map(drop)
+        })
+        .await
+    };
+    join_all((0..calls).map(insert)).await
+}
+
+#[tokio::test]
+async fn waiting_calls_share_one_recovery_and_retry_once_it_has_worked() {
+    let rig = Rig::new().await;
+    let failing = rig.fail("insert", "alwaysOn", code(14031)).await;
+    let (recoveries, disk) = (Arc::new(AtomicU32::new(0)), Arc::new(AtomicU32::new(0)));
+    let (recovered, freed) = (recoveries.clone(), disk.clone());
+    let builder = rig.builder(telltale());
+    let builder = builder.health_check(move |_| std::future::ready(freed.load(SeqCst) > 0));
+    let runner = builder.recovery(move |_| {
+        recovered.fetch_add(1, SeqCst);
+        async {}
+    });
+    let runner = runner.build().unwrap();
+    let free_the_disk = async {
+        rig.until_sent("abortTransaction", 10).await;
+        eventually("a recovery", async || recoveries.load(SeqCst) > 0).await;
+        rig.stop_failing(failing).await;
+        assert_eq!(rig.runs(), 10);
+        disk.store(1, SeqCst);
+    };
+    let (answers, ()) = tokio::join!(inserts(&rig, &runner, 10), free_the_disk);
+    assert!(answers.iter().all(|(answer, _)| answer.is_ok()));
+    assert_eq!((rig.runs(), recoveries.load(SeqCst)), (20, 1));
+    assert_eq!(rig.documents_in("counters").await, 2 + 10);
+}
+
+#[tokio::test]
+async fn a_server_that_stays_unwell_is_left_alone_until_the_deadline() {
+    let rig = Rig::new().await;
+    let _failing = rig.fail("update", times(1), code(14031)).await;
+    let pings = rig.proxy.inject(Fault::lose_request("ping").always());
+    let expire = async {
+        pings.wait_for_hit().await;
+        skip(LIMIT);
+    };
+    let (answer, _) = while_also(rig.run(rig.call().deadline(LIMIT)), expire).await;
+    let failure = failure(answer);
+    assert_eq!(failure.reason(), Reason::ServerUnhealthy);
+    assert_eq!(failure.timeout(), Some(Limit::Deadline));
+    rig.assert_ran_and_left_nothing(1).await;
+}
+
+#[tokio::test]
+async fn conflicts_and_outcome_checks_need_no_budget() {
+    let rig = Rig::new().await;
+    let runner = rig.builder(telltale()).retry_budget(0).build().unwrap();
+    rig.proxy.inject(Fault::lose_reply(COMMIT).times(5));
+    let call = runner.transaction("test");
+    let answer = call.run(async |txn| rig.contended_work(txn, 5).await).await;
+    answer.unwrap();
+    rig.assert_ran_and_stored(6, 1).await;
+
+    let _failing = rig.fail("update", times(1), code(16500)).await;
+    let (answer, _) = rig.run(runner.transaction("test")).await;
+    assert_eq!(failure(answer).reason(), Reason::RetryBudgetEmpty);
+    rig.assert_ran_and_stored(7, 1).await;
+}
+
+async fn admit_per_second(rig: &Rig, rate: i32) {
+    let limit = doc! {
+        "setParameter": 1,
+        "ingressRequestAdmissionRatePerSec": rate,
+        "ingressRequestAdmissionBurstCapacitySecs": 1,
+    };
+    let admitted = async || rig.admin(limit.clone()).await.is_ok();
+    eventually("the rate limit is set", admitted).await;
+}
+
+#[tokio::test]
+async fn an_empty_budget_keeps_retries_from_multiplying_a_real_overload() {
+    const CALLS: usize = 100;
+    let _slot = heavy_slot().await;
+    let cluster = Cluster::replica_set(1).await.unwrap();
+    // The limiter also refuses handshakes and heartbeats, which command monitoring does not show.
+    let rig = Rig::with_uri_options(&cluster, "&maxPoolSize=1&heartbeatFrequencyMS=120000").await;
+    let runner = |retries, budget: Option<u32>| {
+        let backoff = Backoff::fixed(ms(20)).retries(retries);
+        let builder = rig.builder(telltale().retry(Category::ServerResource, backoff));
+        // The default check would hold retries back too, and hide what the budget does.
+        let builder = builder.health_check(|_| async { true });
+        builder.retry_budget(budget).build().unwrap()
+    };
+    let committed = AtomicU32::new(0);
+    let commands_per_call = async |runner: &Runner| {
+        rig.take_commands();
+        let answers = inserts(&rig, runner, CALLS).await;
+        let refused = |(_, report): &&Answer| report.history[0].server_code == Some(462);
+        assert!(answers.iter().filter(refused).count() > CALLS / 2);
+        let ok = answers.iter().filter(|(answer, _)| answer.is_ok());
+        committed.fetch_add(ok.count() as u32, SeqCst);
+        // The odd call that is let in sends its commit until that is let in too, budget or not.
+        let commits = rig.sent(COMMIT).len();
+        (rig.take_commands().len() - commits) as f64 / CALLS as f64
+    };
+
+    admit_per_second(&rig, 1).await;
+    let budgeted = runner(5, Some(10));
+    let without_retries = commands_per_call(&runner(0, None)).await;
+    let without_budget = commands_per_call(&runner(5, None)).await;
+    commands_per_call(&budgeted).await;
+    let with_empty_budget = commands_per_call(&budgeted).await;
+    println!("commands per call: {without_retries}, {with_empty_budget}, {without_budget}");
+    // The driver's three sends, and no clean-up of a transaction that the server never opened.
+    assert!(without_retries < 4.0);
+    assert!(with_empty_budget <= 1.2 * without_retries);
+    assert!(without_budget > 3.0 * without_retries);
+
+    admit_per_second(&rig, i32::MAX).await;
+    let stored = rig.documents_in("counters").await;
+    assert_eq!(stored, 2 + u64::from(committed.load(SeqCst)));
+    skip(ms(5000));
+    let _failing = rig.fail("update", times(5), code(16500)).await;
+    let (answer, report) = rig.run(budgeted.transaction("test")).await;
+    answer.unwrap();
+    assert_eq!((report.attempts, rig.count("a").await), (6, 1));
+}
