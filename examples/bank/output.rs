@@ -84,12 +84,25 @@ impl Output {
     }
 }
 
+/// Whether a URI has a user, a secret option, or anything but a port after a colon.
+pub fn may_hold_a_secret(uri: &str) -> bool {
+    let uri = uri.to_lowercase();
+    let rest = uri.split_once("://").map_or(&*uri, |(_, rest)| rest);
+    let mut after_colons = rest
+        .split([',', '/', '?'])
+        .filter_map(|p| p.split_once(':'));
+    after_colons.any(|(_, port)| port.parse::<u16>().is_err())
+        || ["@", "password", "token"]
+            .iter()
+            .any(|mark| rest.contains(mark))
+}
+
 /// A URI typed in the wrong place comes back in a message, and may hold a password.
 fn without_uris(message: &str) -> String {
     let args = env::args_os().map(|arg| arg.to_string_lossy().into_owned());
     args.fold(message.to_owned(), |message, arg| {
         match arg.split_once("://") {
-            Some((_, rest)) if rest.contains(['@', '=']) => message.replace(rest, "..."),
+            Some((_, rest)) if may_hold_a_secret(rest) => message.replace(rest, "..."),
             _ => message,
         }
     })

@@ -11,7 +11,7 @@ use mongo_txn::{Config, ConfigError, Policy, Runner};
 use mongodb::{Client, error::Error as MongoError, options::ClientOptions};
 use tokio::time::timeout;
 
-use crate::{args, problem::Problem};
+use crate::{args, output::may_hold_a_secret, problem::Problem};
 
 const DEFAULT_DATABASE: &str = "bank";
 const LARGEST_POLICY_FILE: u64 = 1 << 20;
@@ -118,17 +118,28 @@ fn read_text(path: &Path) -> io::Result<String> {
             "it is 1 MiB or more; is it the right file?",
         ));
     }
-    let text = String::from_utf8(bytes).ok();
+    let text = match bytes.as_slice() {
+        // What Windows PowerShell writes.
+        [0xff, 0xfe, rest @ ..] => from_utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => from_utf16(rest, u16::from_be_bytes),
+        _ => String::from_utf8(bytes).ok(),
+    };
     text.filter(|text| !text.contains('\0'))
-        .ok_or_else(|| io::Error::other("it is not UTF-8 text; save it as UTF-8"))
+        .ok_or_else(|| io::Error::other("it is not text in UTF-8; save it as UTF-8"))
 }
 
-/// The driver's explanation can quote any part of the URI, so it is shown only if none is secret.
+fn from_utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Option<String> {
+    let (pairs, []) = bytes.as_chunks() else {
+        return None;
+    };
+    String::from_utf16(&Vec::from_iter(pairs.iter().copied().map(unit))).ok()
+}
+
+/// The driver's explanation can quote any part of the URI, such as a password that it took for a
+/// port. So it is shown only for a URI that has no room for a secret.
 fn bad_uri(uri: &str, error: &MongoError) -> Problem {
-    let lowercase = uri.to_lowercase();
-    let has_secret = ["@", "password", "token"].map(|mark| lowercase.contains(mark));
-    let why = match has_secret.contains(&true) {
-        true => "special characters in a password must be percent-encoded".to_owned(),
+    let why = match may_hold_a_secret(uri) {
+        true => "check its scheme, port and options, and percent-encode the password".to_owned(),
         false => error.kind.to_string(),
     };
     let form = "mongodb://[user:password@]host:port/[database][?options]";

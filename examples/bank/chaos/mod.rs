@@ -58,15 +58,31 @@ pub struct Options {
     #[arg(long, value_delimiter = ',', num_args = 1.., ignore_case = true)]
     #[arg(default_value = "mongo-txn,driver,blind")]
     using: Vec<Using>,
-    /// How many callers each contender has
-    #[arg(long, default_value_t = 8, value_parser = value_parser!(u16).range(1..=100))]
-    callers: u16,
+    /// Callers per contender [default: 8; with --transactions, 48 for the first and 2 for the rest]
+    #[arg(long, value_parser = value_parser!(u16).range(1..=100))]
+    callers: Option<u16>,
     /// How late the machine's scheduling may make a call or its clean-up
     #[arg(long, value_name = "TIME", default_value = "100ms", value_parser = args::duration)]
     allowance: Duration,
 }
 
 impl Options {
+    /// With a count to reach, most of the machine goes to the contender that is counted.
+    fn callers(&self, place: usize) -> u16 {
+        self.callers.unwrap_or(match (self.transactions, place) {
+            (None, _) => 8,
+            (Some(_), 0) => 48,
+            (Some(_), _) => 2,
+        })
+    }
+
+    /// How many transfers should precede the next fault, to spread the faults over the whole run.
+    fn transfers_due(&self, struck: u32) -> u64 {
+        let (transfers, faults) = (self.transactions.unwrap_or(0), self.faults);
+        let due = |faults| u64::from(transfers) * u64::from(struck) / u64::from(faults);
+        faults.map_or(0, due).min(transfers.into())
+    }
+
     /// The share of the furthest goal that has been reached.
     fn progress(&self, elapsed: Duration, transfers: u32, faults: u32) -> f64 {
         let counted = self.transactions.or(self.faults).is_some();
@@ -103,8 +119,8 @@ pub async fn run(options: &Options, settings: &Settings, out: Output) -> Result<
         let contender = Contender::new(using, &cluster, settings, options.seed, over.subscribe());
         contenders.push(Arc::new(contender.await?));
     }
-    let callers = Vec::from_iter(contenders.iter().map(|contender| {
-        JoinSet::from_iter((0..options.callers).map(|_| contender.clone().keep_calling()))
+    let callers = Vec::from_iter(contenders.iter().enumerate().map(|(place, contender)| {
+        JoinSet::from_iter((0..options.callers(place)).map(|_| contender.clone().keep_calling()))
     }));
     let arena = Arena {
         options,
@@ -125,15 +141,21 @@ pub async fn run(options: &Options, settings: &Settings, out: Output) -> Result<
     out.note("Resolving doubts and checking the books...");
     let mut records = Vec::new();
     for callers in callers {
-        records.push(callers.join_all().await.concat());
+        records.push((callers.len(), callers.join_all().await.concat()));
     }
     sleep(CLEAN_UP.saturating_add(options.allowance)).await;
     referee.look_for_open(Duration::ZERO, "at the end").await?;
     referee.wait_for_service().await?;
     let mut columns = Vec::new();
-    for (contender, records) in arena.contenders.iter().zip(records) {
+    for (contender, (callers, records)) in arena.contenders.iter().zip(records) {
         let books = referee.books(contender.using).await?;
-        columns.push(Column::new(contender, &records, &books, options.allowance));
+        columns.push(Column::new(
+            contender,
+            callers,
+            &records,
+            &books,
+            options.allowance,
+        ));
     }
     let verdict = Verdict {
         seed: options.seed,
@@ -181,9 +203,11 @@ impl Arena<'_> {
     /// Lasts until work is flowing again, since a fault that finds nothing in flight tests nothing.
     async fn calm(&self) {
         let (first, since) = (&self.contenders[0], Instant::now());
-        let enough = first.commits() + 2 * u32::from(self.options.callers);
+        let enough = first.commits() + 2 * u32::from(self.options.callers(0));
+        let due = self.options.transfers_due(self.progress().2);
+        let is_ready = || first.commits() >= enough && u64::from(first.orders()) >= due;
         sleep(CALM).await;
-        while first.commits() < enough && since.elapsed() < LONGEST_CALM {
+        while !is_ready() && since.elapsed() < LONGEST_CALM {
             sleep(TICK).await;
         }
     }

@@ -39,6 +39,7 @@ const ANSWERS: [Row; 8] = [
 
 pub struct Column {
     using: Using,
+    callers: usize,
     transfers: usize,
     keyed: usize,
     answers: Vec<Answer>,
@@ -49,13 +50,20 @@ pub struct Column {
 }
 
 impl Column {
-    pub fn new(who: &Contender, records: &[Record], books: &Books, allowance: Duration) -> Self {
+    pub fn new(
+        who: &Contender,
+        callers: usize,
+        records: &[Record],
+        books: &Books,
+        allowance: Duration,
+    ) -> Self {
         let calls = || records.iter().flat_map(|record| &record.calls);
         let slowest = calls().map(|&(_, took)| took).max().unwrap_or_default();
         let opening = books.opening.values().map(|cents| -cents);
         let money = books.closing.values().copied().chain(opening);
         Self {
             using: who.using,
+            callers,
             transfers: records.len(),
             keyed: records.iter().filter(|record| record.keyed).count(),
             answers: calls().map(|&(answer, _)| answer).collect(),
@@ -81,6 +89,7 @@ impl Column {
         let answers = ANSWERS.map(|(name, _, counts)| (name, self.answered(counts)));
         let breaches = Breach::ALL.map(|(breach, _)| (breach, self.breached(breach)));
         let column = json!({
+            "callers": self.callers,
             "transfers": self.transfers,
             "keyed": self.keyed,
             "answers": BTreeMap::from(answers),
@@ -167,6 +176,7 @@ impl Verdict {
 
     fn print_table(&self, out: Output) {
         self.row(out, "", |column| column.using.name());
+        self.row(out, "callers", |column| column.callers);
         self.row(out, "transfers", |column| column.transfers);
         self.row(out, "  with a key", |column| column.keyed);
         self.row(out, "calls", |column| column.answers.len());

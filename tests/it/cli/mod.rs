@@ -1,5 +1,11 @@
 //! The examples, run as child processes.
 
+mod judgement;
+mod policies;
+mod runs;
+mod teller;
+mod usage;
+
 use std::{
     env, fs,
     path::{Path, PathBuf},
@@ -102,5 +108,3 @@ impl Ran {
         serde_json::from_str(&self.stdout).unwrap_or_else(|error| panic!("{error}: {self:?}"))
     }
 }
-
-mod teller;

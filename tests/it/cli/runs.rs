@@ -1,0 +1,127 @@
+//! The commands that start servers of their own: `up`, `demo`, `chaos` and `soak`.
+
+use std::process::Stdio;
+
+use serde_json::{Value, json};
+use tokio::{
+    io::{AsyncBufReadExt, BufReader},
+    net::TcpStream,
+    process::Command,
+    time::timeout,
+};
+
+use super::{PATIENCE, Ran, bank};
+use crate::support::heavy_slot;
+
+#[path = "../../../examples/bank/soak/trend.rs"]
+mod trend;
+
+async fn run_alone(args: &[&str]) -> Ran {
+    let _slot = heavy_slot().await;
+    Ran::from(&mut bank(args)).await
+}
+
+#[tokio::test]
+async fn up_serves_until_a_signal_and_then_removes_the_set() {
+    let _slot = heavy_slot().await;
+    for signal in ["-INT", "-TERM"] {
+        let mut up = bank(&["up"]);
+        let up = up.stdout(Stdio::piped()).stderr(Stdio::null());
+        let mut up = up.spawn().unwrap();
+        let mut lines = BufReader::new(up.stdout.take().unwrap()).lines();
+        let uri = timeout(PATIENCE, lines.next_line()).await.unwrap();
+        let uri = uri.unwrap().expect("`up` ended without a URI");
+        let open = ["open", "ann", "--uri", &uri, "--deadline", "1min"];
+        Ran::from(&mut bank(&open)).await.exits(0);
+
+        let pid = up.id().unwrap().to_string();
+        let mut kill = Command::new("sh");
+        let kill = kill.args(["-c", "kill \"$@\"", "sh", signal, &pid]);
+        Ran::from(kill).await.exits(0);
+        let ended = timeout(PATIENCE, up.wait()).await.unwrap().unwrap();
+        assert_eq!(ended.code(), Some(0), "after {signal}");
+        let address = uri.split('/').nth(2).unwrap();
+        assert!(TcpStream::connect(address).await.is_err(), "after {signal}");
+    }
+}
+
+#[tokio::test]
+async fn the_demo_meets_every_fault_and_only_the_blind_loop_pays_twice() {
+    let story = run_alone(&["demo", "--json"]).await.exits(0).json();
+    let calls = story["calls"].as_array().unwrap();
+    let (blind, ours) = calls.split_last().unwrap();
+    let summary = |call: &Value| {
+        let report = &call["report"];
+        json!([report["history"][0]["category"], report["outcome"]])
+    };
+    let expected = json!([
+        [null, "committed"],
+        ["write_conflict", "committed"],
+        ["lock", "committed"],
+        ["network", "committed"],
+        ["server_resource", "committed"],
+        [null, "committed"],
+        [null, "replayed"],
+        [null, "failed"],
+        ["network", "committed"],
+    ]);
+    assert_eq!(Value::from_iter(ours.iter().map(summary)), expected);
+    assert_eq!(ours[8]["report"]["attempts"], 1);
+    assert_eq!(
+        ours[8]["balances"],
+        json!({ "ann": "35.00", "bob": "165.00" })
+    );
+    assert_eq!(
+        blind["balances"],
+        json!({ "cat": "80.00", "dan": "120.00" })
+    );
+}
+
+#[tokio::test]
+async fn chaos_clears_this_crate_and_catches_the_blind_loop() {
+    // Seed 0 begins with lost commit replies, and then faults of the servers themselves.
+    let args = "chaos --json --using mongo-txn,blind --faults 5 --seed 0 --callers 4";
+    let generous = ["--deadline", "4s", "--allowance", "3s"];
+    let args = Vec::from_iter(args.split(' ').chain(generous));
+    let run = run_alone(&args).await.exits(0).json();
+    let (ours, blind) = (&run["using"]["mongo-txn"], &run["using"]["blind"]);
+    assert_eq!(ours["evidence"], json!([]));
+    assert!(ours["answers"]["committed"].as_u64() > Some(20), "{run}");
+    assert!(run["faults"]["kill"].as_u64() > Some(0), "{run}");
+    assert!(
+        blind["violations"]["applied_twice"].as_u64() > Some(0),
+        "{run}"
+    );
+}
+
+#[tokio::test]
+async fn a_short_soak_keeps_its_sessions_bounded() {
+    let ran = run_alone(&["soak", "--json", "--minutes", "0.1"]).await;
+    let soak = ran.json();
+    // In so short a run memory is still warming up, which rightly counts as growth.
+    ran.exits(i32::from(soak["grown"] != json!([])));
+    let last = soak["samples"].as_array().unwrap().last().unwrap();
+    let read = |gauge: &str| last[gauge].as_i64().unwrap();
+    for gauge in [
+        "committed",
+        "faults",
+        "rss_kib",
+        "tasks",
+        "connections",
+        "sessions",
+    ] {
+        assert!(read(gauge) > 0, "{last}");
+    }
+    assert!(read("sessions") - read("faults") < 60, "{last}");
+}
+
+#[test]
+fn soak_tells_a_leak_from_warm_up_and_noise() {
+    let series = |sample: fn(i64) -> i64| Vec::from_iter((0..30).map(sample));
+    assert!(trend::has_grown(&series(|n| 100 + 2 * n), 4));
+    assert!(!trend::has_grown(&series(|n| 100 + 50 * n.min(9)), 4));
+    assert!(!trend::has_grown(
+        &series(|n| if n == 29 { 900 } else { 100 + n % 7 }),
+        4
+    ));
+}
