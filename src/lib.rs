@@ -1,10 +1,61 @@
 //! MongoDB transactions that retry where it is safe and say truthfully what happened.
+//!
+//! Wrap a closure in [`with_retry`], and pass `txn` to each operation:
+//!
+//! ```
+//! use mongo_txn::Error;
+//! use mongodb::bson::{Document, doc};
+//!
+//! # async fn example(client: mongodb::Client) {
+//! let stock = client.database("shop").collection::<Document>("stock");
+//! let answer = mongo_txn::with_retry(&client, async |txn| {
+//!     let one_fewer = doc! { "$inc": { "count": -1 } };
+//!     stock.update_one(doc! { "_id": "widget" }, one_fewer).session(txn).await
+//! })
+//! .await;
+//!
+//! match answer {
+//!     Ok(_) => println!("committed, once"),
+//!     Err(Error::Rejected(error)) => println!("the closure's own error: {error}"),
+//!     Err(Error::Failed(failure)) => println!("nothing was committed: {failure}"),
+//!     Err(Error::Unknown(doubt)) => println!("asking again: {:?}", doubt.resolve().await),
+//! }
+//! # }
+//! ```
+//!
+//! # Promises
+//!
+//! 1. Each of those answers is true. `Ok` is durable on a majority.
+//! 2. The closure never runs again while an earlier attempt may have committed.
+//! 3. A call returns by its deadline, whatever the network or the server does.
+//! 4. After a timeout, a cancellation, a panic or a dropped future, the transaction's locks are
+//!    freed within a second if the server can be reached.
+//! 5. One idempotency key has one effect, for as long as its receipt is kept.
+//!
+//! They hold for a closure that passes the session to every operation, awaits each to its end,
+//! returns every driver error and does not block its thread. A `Rejected` may rest on a read that a
+//! failover later rolls back. Load-balanced deployments are refused.
+//!
+//! # Where to look
+//!
+//! | To | See |
+//! |---|---|
+//! | return your own error type | [`TxnError`], [`Error::flatten`] |
+//! | set time limits and retry rules | [`Runner`], [`Policy`], [`Config`] |
+//! | go faster under contention | [`Transaction::queue_on`] |
+//! | take effect once across processes and crashes | [`Transaction::key`], [`Runner::settle`] |
+//! | act after the commit | [`Txn::after_commit`] |
+//! | see what happened | [`Report`], [`Observer`], and the `metrics` feature |
+//! | run several steps with compensation | the `saga` module and feature |
+//! | test against real servers and faults | the `testing` module and feature |
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod classify;
 mod codec;
 mod decide;
 mod error;
+#[cfg(doctest)]
+mod manual;
 mod observe;
 mod policy;
 mod queue;
