@@ -13,6 +13,7 @@ use crate::error::Reason;
 pub(crate) const WRITE_CONFLICT: i32 = 112;
 pub(crate) const NO_SUCH_TRANSACTION: i32 = 251;
 pub(crate) const LIFETIME_EXCEEDED: i32 = 290;
+pub(crate) const RATE_LIMITED: i32 = 462;
 pub(crate) const DUPLICATE_KEY: i32 = 11000;
 
 /// A kind of error that another attempt may get past. Each has its own
@@ -101,7 +102,7 @@ const CODES: [(Category, &[i32]); 5] = [
     (Category::WriteConflict, &[WRITE_CONFLICT]),
     (
         Category::ServerResource,
-        &[146, 261, 365, 433, 462, 14031, 16500],
+        &[146, 261, 365, 433, RATE_LIMITED, 14031, 16500],
     ),
     (
         Category::Aborted,

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     Category, CommitTime, Limit, Phase, Reason, Txn, TxnError, Warning,
-    classify::{DUPLICATE_KEY, WRITE_CONFLICT, classify, server_code},
+    classify::{DUPLICATE_KEY, RATE_LIMITED, WRITE_CONFLICT, classify, server_code},
     decide::{Event, Fault, Strain},
     error::Refusal,
     receipt::{Claim, Encode},
@@ -94,13 +94,8 @@ impl Attempt<'_, '_> {
         }
         if event == Event::WorkDone {
             event = self.last_look();
-        } else if begun.nothing_sent_since(&txn) {
-            disposal = Disposal::Forget;
-        } else if self.call.trouble.category == Some(Category::ServerResource) {
-            // The server may refuse the abort as well. If it never replied, it holds no locks.
-            if txn.operation_time().is_some() {
-                disposal = Disposal::Kill;
-            }
+        } else {
+            disposal = self.refine(disposal, &txn, &begun);
         }
         let txn = Some((ScopeGuard::into_inner(txn), disposal));
         Attempted {
@@ -253,6 +248,21 @@ impl Attempt<'_, '_> {
             return Event::Failed(Fault::Rehearsal);
         }
         Event::WorkDone
+    }
+
+    /// Spares an overloaded server needless clean-up, and insists on what is needed.
+    fn refine(&self, disposal: Disposal, txn: &Txn, begun: &Mark) -> Disposal {
+        let attempt = self.call.recorder.attempt.as_ref();
+        let (category, code) = attempt.map_or((None, None), |a| (a.category, a.server_code));
+        let overloaded = category == Some(Category::ServerResource);
+        match txn.operation_time() {
+            _ if begun.nothing_sent_since(txn) => Disposal::Forget,
+            // The server may refuse an abort as well, and the driver would hide that.
+            Some(_) if overloaded => Disposal::Kill,
+            // The rate limiter turned the first operation away before it opened a transaction.
+            None if code == Some(RATE_LIMITED) && disposal == Disposal::Abort => Disposal::Forget,
+            _ => disposal,
+        }
     }
 
     fn record_latency(&self) {
