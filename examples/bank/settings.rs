@@ -100,14 +100,27 @@ pub fn read_config(path: &Path) -> Result<Config, Problem> {
     let file = path.display();
     let text = read_text(path)
         .map_err(|error| Problem::usage(format!("cannot read the policy file {file}: {error}")))?;
-    toml::from_str(&text).map_err(|error| {
-        // A mistake that involves the whole file has no line of its own.
-        let span = error.span().filter(|span| span.end > 0);
-        let before = span.and_then(|span| text.get(..span.start));
-        let line = before.map(|before| format!(", line {}", before.split('\n').count()));
-        let line = line.unwrap_or_default();
-        Problem::usage(format!("{file}{line}: {}", error.message()))
-    })
+    if text.trim_start_matches('\u{feff}').trim().is_empty() {
+        let advice = "write `[policy]` in it if the defaults are what you want";
+        return Err(Problem::usage(format!("{file} is empty: {advice}")));
+    }
+    toml::from_str(&text)
+        .map_err(|error| Problem::usage(format!("{file}{}", explain(&error, &text))))
+}
+
+fn explain(error: &toml::de::Error, text: &str) -> String {
+    // A mistake that involves the whole file has no line of its own.
+    let span = error.span().filter(|span| span.end > 0);
+    let Some(before) = span.and_then(|span| text.get(..span.start)) else {
+        return format!(": {}", error.message());
+    };
+    let index = before.matches('\n').count();
+    let line = text.lines().nth(index).unwrap_or_default();
+    let hint = match line.contains(|c: char| c.is_whitespace() && !c.is_ascii()) {
+        true => "; the line has a no-break or other unusual space, so retype it",
+        false => "",
+    };
+    format!(", line {}: {}{hint}", index + 1, error.message())
 }
 
 fn read_text(path: &Path) -> io::Result<String> {

@@ -64,6 +64,8 @@ async fn a_bad_policy_file_is_refused_with_its_place() {
             b"[profiles.pay]\ndeadline = \"0s\"",
             "profiles.pay.deadline",
         ),
+        (b"retry_budget =\xc2\xa0100", "no-break"),
+        (b"\r\n", "is empty"),
         (b"\x7fELF\0\xff", "not text"),
     ] {
         with_file(&["plan"], contents).await.complains(2, words);
