@@ -62,6 +62,8 @@ mod queue;
 mod receipt;
 mod run;
 mod runner;
+#[cfg(feature = "saga")]
+pub mod saga;
 #[cfg(feature = "testing")]
 pub mod testing;
 mod txn;

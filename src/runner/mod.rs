@@ -3,6 +3,8 @@
 mod bare;
 mod builder;
 mod by_key;
+#[cfg(feature = "saga")]
+mod derive;
 mod transaction;
 
 use std::{

@@ -1,0 +1,65 @@
+//! Work in several steps that is finished or undone, even after a crash.
+//!
+//! A saga is an async function, its *body*, that runs named steps. Each step's result is stored. To
+//! resume a saga, or to reach a step's compensation, the body is run again and the finished steps
+//! return their stored results. So the body must take the same path given the same input and
+//! results, and do everything else, such as reading a clock or a database, inside a step.
+//!
+//! `docs/sagas.md` is the manual.
+//!
+//! # Example
+//!
+//! ```
+//! use mongo_txn::saga::{SagaError, Sagas, Status};
+//! use mongodb::bson::{Document, doc};
+//!
+//! # async fn example(runner: mongo_txn::Runner) -> Result<(), SagaError> {
+//! # async fn book_courier(key: &str) -> std::io::Result<String> { Ok(String::new()) }
+//! let stock = runner.database().collection::<Document>("stock");
+//! let report = Sagas::new(&runner)
+//!     .saga("send", "order-42", &"widget".to_owned())
+//!     .run(async |saga, item| {
+//!         let add = async |txn: &mut mongo_txn::Txn, count: i32| {
+//!             let change = doc! { "$inc": { "count": count } };
+//!             stock.update_one(doc! { "_id": &item }, change).session(txn).await.map(drop)
+//!         };
+//!         saga.transaction("take", async |txn| add(txn, -1).await)
+//!             .undo(async |txn, ()| add(txn, 1).await)
+//!             .required()
+//!             .await?;
+//!         saga.action("book", async |call| Ok(book_courier(call.key()).await?)).required().await
+//!     })
+//!     .await?;
+//! if report.status == Status::Completed {
+//!     println!("tracking number {:?}", report.value);
+//! }
+//! # Ok(()) }
+//! ```
+
+mod action;
+mod attempts;
+mod body;
+mod drive;
+mod error;
+mod lease;
+mod limits;
+mod manage;
+mod progress;
+mod record;
+mod report;
+mod sagas;
+mod serve;
+mod settings;
+mod store;
+mod takeover;
+mod transaction;
+mod visit;
+
+pub use action::ActionStep;
+pub use attempts::Call;
+pub use body::Saga;
+pub use error::{ActionError, SagaError, SagaErrorKind, Stop};
+pub use report::{Event, SagaReport, Status, StepReport, StepState, Summary};
+pub use sagas::{Sagas, Start};
+pub use settings::SagasBuilder;
+pub use transaction::TransactionStep;

@@ -1,0 +1,158 @@
+//! What a caller is told about a saga.
+
+use std::fmt;
+
+use mongodb::bson::{Bson, DateTime};
+use serde::{Deserialize, Serialize};
+
+macro_rules! coded {
+    ($(#[$about:meta])* $name:ident { $($(#[$doc:meta])* $variant:ident = $code:literal,)* }) => {
+        $(#[$about])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+        #[non_exhaustive]
+        pub enum $name {
+            $($(#[$doc])* #[serde(rename = $code)] $variant,)*
+        }
+
+        impl $name {
+            /// The name under which this is stored. It never changes.
+            pub fn code(self) -> &'static str {
+                match self { $(Self::$variant => $code,)* }
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(self.code())
+            }
+        }
+    };
+}
+
+coded! {
+    /// Where a saga stands. Running one never reports `Running` or `Compensating`.
+    Status {
+        /// It is going forward, or waits for a worker to resume it.
+        Running = "running",
+        /// It is being undone, or waits for a worker to resume that.
+        Compensating = "compensating",
+        /// Every step succeeded.
+        Completed = "completed",
+        /// Every required step succeeded. [`SagaReport::missing`] lists the others.
+        Degraded = "degraded",
+        /// It was stopped, and every finished step that has a compensation was undone.
+        Compensated = "compensated",
+        /// A step's outcome is unknown or a compensation failed. It waits for a person.
+        NeedsAttention = "needs_attention",
+        /// A person closed it, with its steps as they stood.
+        Resolved = "resolved",
+    }
+}
+
+coded! {
+    /// Where a step stands.
+    StepState {
+        /// An outside action has begun, and no result is stored yet.
+        Started = "started",
+        /// It took effect.
+        Done = "done",
+        /// It had no effect.
+        Failed = "failed",
+        /// It may have taken effect, and nothing could tell.
+        Unknown = "unknown",
+        /// It took effect, and an outside action to undo it has begun.
+        Undoing = "undoing",
+        /// It took effect and was undone.
+        Undone = "undone",
+        /// It took effect, and its compensation refused, failed or was never confirmed.
+        UndoFailed = "undo_failed",
+    }
+}
+
+/// Everything that is stored about a saga. It holds the user's data, so take care in logging it.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+#[must_use = "the saga may have been compensated or need attention: check `status`"]
+pub struct SagaReport<T = Bson> {
+    /// The saga's id.
+    pub id: String,
+    /// The saga's name.
+    pub name: String,
+    /// Where it stands.
+    pub status: Status,
+    /// What the body returned, if the saga is completed or degraded.
+    pub value: Option<T>,
+    /// Why it was stopped, if it was.
+    pub cause: Option<String>,
+    /// Why it needs attention, or needed it when it was resolved.
+    pub problem: Option<String>,
+    /// Whether it was cancelled.
+    pub cancelled: bool,
+    /// The input, in its stored form.
+    pub input: Bson,
+    /// Its steps, in the order in which they began.
+    pub steps: Vec<StepReport>,
+    /// The last 100 things that happened to the saga as a whole, oldest first.
+    pub history: Vec<Event>,
+}
+
+impl<T> SagaReport<T> {
+    /// The steps that failed, each with its error.
+    pub fn missing(&self) -> impl Iterator<Item = &StepReport> {
+        let steps = self.steps.iter();
+        steps.filter(|step| step.state == StepState::Failed)
+    }
+}
+
+/// One step of a [`SagaReport`].
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct StepReport {
+    /// The step's name.
+    pub name: String,
+    /// The step's id. An outside action has it as its idempotency key.
+    pub key: String,
+    /// Whether its failure stops the saga.
+    pub required: bool,
+    /// Where it stands.
+    pub state: StepState,
+    /// Whether its result arrived after the saga was cancelled.
+    pub late: bool,
+    /// The number of its last recorded attempt.
+    pub attempts: u32,
+    /// Its result in stored form, or null.
+    pub result: Bson,
+    /// Why it failed, or why its outcome is unknown.
+    pub error: Option<String>,
+    /// Why its compensation last failed.
+    pub undo_error: Option<String>,
+}
+
+/// One line of a saga's history.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Event {
+    /// When, by the server's clock.
+    pub at: DateTime,
+    /// `started`, `resumed`, `cancelled`, `retried`, or the code of the [`Status`] that was entered.
+    pub what: String,
+    /// The cause, the problem or a person's note.
+    pub note: Option<String>,
+}
+
+/// One saga in a list.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Summary {
+    /// The saga's id.
+    #[serde(alias = "_id")]
+    pub id: String,
+    /// The saga's name.
+    pub name: String,
+    /// Where it stands.
+    pub status: Status,
+    /// When it started, by the server's clock.
+    pub started_at: DateTime,
+    /// Why it needs attention, or needed it when it was resolved.
+    pub problem: Option<String>,
+}
