@@ -6,4 +6,5 @@ mod keys;
 mod queue;
 mod servers;
 mod shapes;
+mod sharded;
 mod support;

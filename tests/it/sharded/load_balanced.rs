@@ -1,0 +1,116 @@
+//! Load-balanced mode, through a small balancer in front of one router.
+
+use std::{io, net::SocketAddr, sync::Arc};
+
+use mongo_txn::{Reason, Runner, with_retry};
+use mongodb::options::ClientOptions;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpListener, TcpStream},
+    sync::{Mutex, Notify},
+};
+
+use super::*;
+use crate::keys::{KEY, failed, keyed, never, set_failpoint, stored};
+
+pub async fn the_mode_is_refused_because_the_driver_mixes_up_replies(cluster: &Cluster) {
+    let db = database_on(&cluster.direct_client(0).await.unwrap(), "shard0").await;
+    let other = doc! { "_id": "b", "n": 0 };
+    let counters = db.collection("counters");
+    counters.insert_one(other).await.unwrap();
+    let plain = cluster.direct_client(1).await.unwrap().database(db.name());
+    let balancer = Balancer::in_front_of_router(cluster).await;
+    let connect = async || balancer.client().await.database(plain.name());
+
+    the_driver_answers_with_the_reply_to_a_dropped_read(&balancer, &connect().await).await;
+
+    let db = connect().await;
+    let bare = with_retry(db.client(), never::<()>).await;
+    assert_eq!(failed(bare), Reason::LoadBalanced);
+    let runner = Runner::new(&db);
+    let answer = keyed(&runner, KEY).run(never::<()>).await;
+    assert_eq!(failed(answer), Reason::LoadBalanced);
+    let settled = runner.settle::<()>(KEY).await;
+    assert_eq!(settled.unwrap_err().reason(), Reason::LoadBalanced);
+    assert_eq!((count(&plain).await, stored(&plain, KEY).await), (0, None));
+}
+
+/// When this fails, the driver has been mended and the mode can be supported.
+async fn the_driver_answers_with_the_reply_to_a_dropped_read(balancer: &Balancer, db: &Database) {
+    let counters = db.collection::<Document>("counters");
+    let read = async |id: &str, session: &mut ClientSession| {
+        let found = counters.find_one(doc! { "_id": id }).session(session).await;
+        found.unwrap().unwrap().get_str("_id").unwrap().to_owned()
+    };
+    let mut session = db.client().start_session().await.unwrap();
+    session.start_transaction().await.unwrap();
+    assert_eq!(read("b", &mut session).await, "b");
+    let closed_gate = balancer.gate.lock().await;
+    tokio::select! {
+        _ = read("a", &mut session) => panic!("a reply passed the closed gate"),
+        () = balancer.reply_is_waiting.notified() => drop(closed_gate),
+    }
+    assert_eq!(read("b", &mut session).await, "a");
+}
+
+struct Balancer {
+    address: SocketAddr,
+    /// Replies wait while this is locked.
+    gate: Mutex<()>,
+    reply_is_waiting: Notify,
+}
+
+impl Balancer {
+    /// Router 0 serves no other new connections after this.
+    async fn in_front_of_router(cluster: &Cluster) -> Arc<Self> {
+        let options = ClientOptions::parse(cluster.direct_uri(0).unwrap()).await;
+        let router = options.unwrap().hosts[0].to_string();
+        let client = cluster.direct_client(0).await.unwrap();
+        let expect = set_failpoint(&client, "clientIsConnectedToLoadBalancerPort", "alwaysOn");
+        expect.await.unwrap();
+
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let balancer = Arc::new(Self {
+            address: listener.local_addr().unwrap(),
+            gate: Mutex::default(),
+            reply_is_waiting: Notify::new(),
+        });
+        let shared = balancer.clone();
+        tokio::spawn(async move {
+            while let Ok((client, _)) = listener.accept().await {
+                tokio::spawn(shared.clone().forward(client, router.clone()));
+            }
+        });
+        balancer
+    }
+
+    async fn client(&self) -> Client {
+        let uri = format!("mongodb://{}/?loadBalanced=true", self.address);
+        Client::with_uri_str(uri).await.unwrap()
+    }
+
+    async fn forward(self: Arc<Self>, mut client: TcpStream, router: String) -> io::Result<()> {
+        let mut router = TcpStream::connect(router).await?;
+        let (from, to) = (client.peer_addr()?.port(), self.address.port());
+        let header = format!("PROXY TCP4 127.0.0.1 127.0.0.1 {from} {to}\r\n");
+        router.write_all(header.as_bytes()).await?;
+
+        let (mut requests, mut to_client) = client.split();
+        let (mut replies, mut to_router) = router.split();
+        let answer = async {
+            let mut bytes = [0; 4096];
+            while let count @ 1.. = replies.read(&mut bytes).await? {
+                if self.gate.try_lock().is_err() {
+                    self.reply_is_waiting.notify_one();
+                    drop(self.gate.lock().await);
+                }
+                to_client.write_all(&bytes[..count]).await?;
+            }
+            Ok(())
+        };
+        tokio::select! {
+            asked = tokio::io::copy(&mut requests, &mut to_router) => asked.map(drop),
+            answered = answer => answered,
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! Commits across shards, and routers that fail under them.
+
+use std::{
+    sync::atomic::{AtomicU32, Ordering::SeqCst},
+    time::Duration,
+};
+
+use mongo_txn::{
+    Error, Policy, Resolution, Runner, Txn,
+    testing::{Fault, Proxy},
+    with_retry,
+};
+use mongodb::options::TransactionOptions;
+
+use super::*;
+use crate::keys::{COMMIT, Commands, eventually, set_failpoint};
+
+/// Well short of the 60 s after which the server would end a forgotten transaction by itself.
+const DEADLINE: Duration = Duration::from_secs(40);
+
+pub async fn a_transaction_commits_on_both_shards_or_on_neither(cluster: &Cluster) {
+    let client = cluster.client().await;
+    let pair = Pair::new(&client).await;
+    let rejected = with_retry(&client, async |txn| {
+        pair.bump(txn).await?;
+        Err::<(), _>(MongoError::custom("no"))
+    });
+    assert!(matches!(rejected.await, Err(Error::Rejected(_))));
+    assert_eq!(pair.counts(cluster, 0).await, [0, 0]);
+
+    let call = || with_retry(&client, async |txn| pair.bump(txn).await);
+    let calls = futures_util::future::try_join_all((0..8).map(|_| call()));
+    let mut seen = calls.await.unwrap();
+    seen.sort();
+    assert_eq!(seen, Vec::from_iter((1..=8).map(|n| [n, n])));
+    assert_eq!(pair.counts(cluster, 0).await, [8, 8]);
+}
+
+pub async fn a_commit_whose_replies_are_lost_is_not_run_again(cluster: &Cluster) {
+    let proxy = Proxy::start(cluster).await.unwrap();
+    let client = proxy.client().await;
+    let pair = Pair::new(&client).await;
+    let lost = proxy.inject(Fault::lose_reply(COMMIT).times(3));
+    let answer = with_retry(&client, async |txn| pair.bump(txn).await).await;
+    assert_eq!((answer.unwrap(), lost.hits()), ([1, 1], 3));
+    assert_eq!(pair.counts(cluster, 0).await, [1, 1]);
+}
+
+pub async fn a_router_killed_before_the_commit_leaves_no_locks(cluster: &Cluster) {
+    let proxy = Proxy::start(cluster).await.unwrap();
+    let (client, commands) = Commands::watch(proxy.uri()).await;
+    let pair = Pair::new(&client).await;
+    let pinned = || router_of(proxy.uri(), commands.ports("findAndModify")[0]);
+    // A broken connection makes the driver discard the session, so the retry gets another.
+    proxy.inject(Fault::lose_request(COMMIT));
+    let call = quick_to_move_on(&pair).transaction("pair");
+    let answer = call.deadline(DEADLINE).run(async |txn| {
+        let counts = pair.bump(txn).await?;
+        if txn.attempt() == 1 {
+            cluster.kill(pinned()).await.unwrap();
+        }
+        Ok::<_, MongoError>(counts)
+    });
+    assert_eq!(answer.await.unwrap(), [1, 1]);
+    assert_eq!(pair.counts(cluster, 1 - pinned()).await, [1, 1]);
+    cluster.restart(pinned()).await.unwrap();
+}
+
+pub async fn a_router_killed_mid_commit_is_replaced_by_the_other(cluster: &Cluster) {
+    let kill = async |router| cluster.kill(router).await.unwrap();
+    let (router, _) = commit_despite(cluster, kill).await;
+    cluster.restart(router).await.unwrap();
+}
+
+pub async fn a_router_gone_silent_mid_commit_is_replaced_by_the_other(cluster: &Cluster) {
+    let pause = async |router| cluster.pause(router).await.unwrap();
+    let (router, checked) = commit_despite(cluster, pause).await;
+    assert_eq!(checked, Some(Resolution::Committed));
+    cluster.resume(router).await.unwrap();
+}
+
+/// Breaks the router of a commit that both shards have prepared, and checks that the other router
+/// reports it. Returns the broken one, and what the outcome check found if there was one.
+async fn commit_despite(
+    cluster: &Cluster,
+    break_router: impl AsyncFn(usize),
+) -> (usize, Option<Resolution>) {
+    const UNDECIDED: &str = "hangBeforeWritingDecision";
+    let (client, commands) = Commands::watch(cluster.uri()).await;
+    let pair = Pair::new(&client).await;
+    let coordinator = cluster.direct_client(FIRST_SHARD).await.unwrap();
+    let hang = set_failpoint(&coordinator, UNDECIDED, "alwaysOn");
+    let entered = hang.await.unwrap();
+
+    // The router must not give up by itself before it is broken.
+    let patient = TransactionOptions::builder().max_commit_time(DEADLINE);
+    let runs = AtomicU32::new(0);
+    let call = quick_to_move_on(&pair).transaction("pair");
+    let call = call.options(patient.build());
+    let call = call.run_with_report(async |txn: &mut Txn| {
+        let counts = pair.bump(txn).await?;
+        runs.fetch_add(1, SeqCst);
+        Ok::<_, MongoError>(counts)
+    });
+    let sabotage = async {
+        let wait = doc! { "waitForFailPoint": UNDECIDED, "timesEntered": entered + 1, "maxTimeMS": 60_000 };
+        let admin = coordinator.database("admin");
+        admin.run_command(wait).await.unwrap();
+        let port = commands.ports(COMMIT)[0];
+        break_router(router_of(cluster.uri(), port)).await;
+        let moved = async || commands.ports(COMMIT).iter().any(|&other| other != port);
+        eventually("the commit goes to the other router", moved).await;
+        set_failpoint(&coordinator, UNDECIDED, "off").await.unwrap();
+        router_of(cluster.uri(), port)
+    };
+    let ((answer, report), broken) = tokio::join!(call, sabotage);
+    assert_eq!((answer.unwrap(), runs.load(SeqCst)), ([1, 1], 1));
+    assert_eq!(pair.counts(cluster, 1 - broken).await, [1, 1]);
+    (broken, report.history.last().unwrap().outcome_check)
+}
+
+fn quick_to_move_on(pair: &Pair) -> Runner {
+    let policy = Policy::builder().commit_limit(Duration::from_secs(1));
+    let runner = Runner::builder(&pair.0[0]).policy(policy.build().unwrap());
+    runner.build().unwrap()
+}
+
+/// A URI lists the routers in the order of their node numbers.
+fn router_of(uri: &str, port: u16) -> usize {
+    let port = format!(":{port}");
+    uri.split(',')
+        .position(|host| host.contains(&port))
+        .unwrap()
+}
