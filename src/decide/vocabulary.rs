@@ -33,6 +33,7 @@ pub(crate) enum Fault {
     /// Another transaction holds the idempotency key.
     KeyBusy,
     /// A test asked for the closure to be run again.
+    #[cfg_attr(not(feature = "testing"), allow(dead_code))]
     Rehearsal,
     /// The closure's own error.
     Rejected,
