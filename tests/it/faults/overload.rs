@@ -7,7 +7,7 @@ use std::sync::{
 
 use futures_util::future::join_all;
 use mongo_txn::{
-    Backoff, Category, Limit, Reason, Runner,
+    Backoff, Category, Error, Limit, Reason, Runner,
     testing::{Cluster, Fault},
 };
 use mongodb::bson::doc;
@@ -87,16 +87,6 @@ async fn conflicts_and_outcome_checks_need_no_budget() {
     rig.assert_ran_and_stored(7, 1).await;
 }
 
-async fn admit_per_second(rig: &Rig, rate: i32) {
-    let limit = doc! {
-        "setParameter": 1,
-        "ingressRequestAdmissionRatePerSec": rate,
-        "ingressRequestAdmissionBurstCapacitySecs": 1,
-    };
-    let admitted = async || rig.admin(limit.clone()).await.is_ok();
-    eventually("the rate limit is set", admitted).await;
-}
-
 #[tokio::test]
 async fn an_empty_budget_keeps_retries_from_multiplying_a_real_overload() {
     const CALLS: usize = 100;
@@ -111,20 +101,28 @@ async fn an_empty_budget_keeps_retries_from_multiplying_a_real_overload() {
         let builder = builder.health_check(|_| async { true });
         builder.retry_budget(budget).build().unwrap()
     };
-    let committed = AtomicU32::new(0);
+    let (committed, unknown) = (AtomicU32::new(0), AtomicU32::new(0));
     let commands_per_call = async |runner: &Runner| {
         rig.take_commands();
         let answers = inserts(&rig, runner, CALLS).await;
         let refused = |(_, report): &&Answer| report.history[0].server_code == Some(462);
         assert!(answers.iter().filter(refused).count() > CALLS / 2);
-        let ok = answers.iter().filter(|(answer, _)| answer.is_ok());
-        committed.fetch_add(ok.count() as u32, SeqCst);
+        for (answer, _) in &answers {
+            committed.fetch_add(answer.is_ok().into(), SeqCst);
+            unknown.fetch_add(matches!(answer, Err(Error::Unknown(_))).into(), SeqCst);
+        }
         // The odd call that is let in sends its commit until that is let in too, budget or not.
         let commits = rig.sent(COMMIT).len();
         (rig.take_commands().len() - commits) as f64 / CALLS as f64
     };
 
-    admit_per_second(&rig, 1).await;
+    let one_a_second = doc! {
+        "setParameter": 1,
+        "ingressRequestAdmissionRatePerSec": 1,
+        "ingressRequestAdmissionBurstCapacitySecs": 1,
+    };
+    let limited = rig.admin(one_a_second).await;
+    limited.expect("this test needs a server with a rate limiter, such as 8.0");
     let budgeted = runner(5, Some(10));
     let without_retries = commands_per_call(&runner(0, None)).await;
     let without_budget = commands_per_call(&runner(5, None)).await;
@@ -136,9 +134,13 @@ async fn an_empty_budget_keeps_retries_from_multiplying_a_real_overload() {
     assert!(with_empty_budget <= 1.2 * without_retries);
     assert!(without_budget > 3.0 * without_retries);
 
-    admit_per_second(&rig, i32::MAX).await;
+    // A command to lift the limit would itself have to get past it.
+    cluster.restart(0).await.unwrap();
+    let reconnected = async || rig.counters.find_one(doc! {}).await.is_ok();
+    eventually("the server is back", reconnected).await;
     let stored = rig.documents_in("counters").await;
-    assert_eq!(stored, 2 + u64::from(committed.load(SeqCst)));
+    let (committed, unknown) = (committed.load(SeqCst), unknown.load(SeqCst));
+    assert!((committed..=committed + unknown).contains(&(stored as u32 - 2)));
     skip(ms(5000));
     let _failing = rig.fail("update", times(5), code(16500)).await;
     let (answer, report) = rig.run(budgeted.transaction("test")).await;
