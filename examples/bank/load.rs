@@ -52,7 +52,7 @@ impl Order {
             transfer,
             key: rng.bool().then(|| format!("order-{number}")),
             hinted: rng.bool(),
-            patience: (rng.u32(..10) == 0).then_some(patience),
+            patience: (rng.u32(..25) == 0).then_some(patience),
             rng,
         }
     }

@@ -9,6 +9,7 @@ mod schedule;
 mod verdict;
 
 use std::{
+    cell::{Cell, RefCell},
     collections::{BTreeMap, BTreeSet},
     convert::Infallible,
     sync::Arc,
@@ -16,7 +17,7 @@ use std::{
 };
 
 use clap::value_parser;
-use mongo_txn::testing::{Backend, Cluster};
+use mongo_txn::testing::{self, Backend, Cluster};
 use tokio::{
     sync::watch,
     task::JoinSet,
@@ -58,7 +59,7 @@ pub struct Options {
     #[arg(long, value_delimiter = ',', num_args = 1.., ignore_case = true)]
     #[arg(default_value = "mongo-txn,driver,blind")]
     using: Vec<Using>,
-    /// Callers per contender [default: 8; with --transactions, 48 for the first and 2 for the rest]
+    /// Callers per contender [default: 8; with --transactions, 32 for the first and 2 for the rest]
     #[arg(long, value_parser = value_parser!(u16).range(1..=100))]
     callers: Option<u16>,
     /// How late the machine's scheduling may make a call or its clean-up
@@ -71,7 +72,7 @@ impl Options {
     fn callers(&self, place: usize) -> u16 {
         self.callers.unwrap_or(match (self.transactions, place) {
             (None, _) => 8,
-            (Some(_), 0) => 48,
+            (Some(_), 0) => 32,
             (Some(_), _) => 2,
         })
     }
@@ -104,15 +105,16 @@ struct Arena<'a> {
     cluster: Cluster,
     contenders: Vec<Arc<Contender>>,
     /// How many faults of each kind have struck.
-    faults: watch::Sender<BTreeMap<&'static str, u32>>,
+    faults: RefCell<BTreeMap<&'static str, u32>>,
+    /// How often work did not get going again between two faults.
+    starved: Cell<u32>,
     started: Instant,
     out: Output,
 }
 
 pub async fn run(options: &Options, settings: &Settings, out: Output) -> Result<Exit, Problem> {
     out.note("Starting three nodes...");
-    let cluster = Cluster::builder().replica_set(3).partitionable();
-    let cluster = cluster.start().await?;
+    let cluster = start_cluster().await?;
     let mut referee = Referee::new(&cluster).await;
     let (over, mut contenders) = (watch::Sender::new(false), Vec::new());
     for &using in BTreeSet::from_iter(&options.using) {
@@ -126,7 +128,8 @@ pub async fn run(options: &Options, settings: &Settings, out: Output) -> Result<
         options,
         cluster,
         contenders,
-        faults: watch::Sender::default(),
+        faults: RefCell::default(),
+        starved: Cell::new(0),
         started: Instant::now(),
         out,
     };
@@ -165,9 +168,21 @@ pub async fn run(options: &Options, settings: &Settings, out: Output) -> Result<
         deadline: arena.contenders[0].deadline,
         allowance: options.allowance,
         worst_stall,
+        starved: arena.starved.get(),
         columns,
     };
     Ok(verdict.announce(out))
+}
+
+/// Under this load the servers would otherwise log nearly every transaction as slow.
+async fn start_cluster() -> Result<Cluster, testing::Error> {
+    Cluster::builder()
+        .replica_set(3)
+        .partitionable()
+        .arg("--quiet")
+        .arg("--slowms=60000")
+        .start()
+        .await
 }
 
 impl Arena<'_> {
@@ -181,7 +196,7 @@ impl Arena<'_> {
             let at = self.started.elapsed();
             if strike.run(&self.cluster, &proxies).await? {
                 let name = strike.kind.name();
-                (self.faults).send_modify(|faults| *faults.entry(name).or_default() += 1);
+                *self.faults.borrow_mut().entry(name).or_default() += 1;
             }
             referee.wait_for_service().await?;
             let (mended, transfers) = (self.started.elapsed() - at, self.contenders[0].orders());
@@ -210,6 +225,8 @@ impl Arena<'_> {
         while !is_ready() && since.elapsed() < LONGEST_CALM {
             sleep(TICK).await;
         }
+        let starved = first.commits() < enough;
+        self.starved.set(self.starved.get() + u32::from(starved));
     }
 
     /// Also measures how late this process's timers fire, which explains a small overrun.
@@ -230,7 +247,9 @@ impl Arena<'_> {
             self.contenders[0].orders(),
             self.faults.borrow().values().sum(),
         );
-        let share = (self.options).progress(self.started.elapsed(), transfers, faults);
+        let share = self
+            .options
+            .progress(self.started.elapsed(), transfers, faults);
         (share, transfers, faults)
     }
 

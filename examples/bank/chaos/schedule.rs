@@ -2,6 +2,7 @@
 
 use std::{fmt, iter, time::Duration};
 
+use futures_util::future::join_all;
 use mongo_txn::testing::{Cluster, Error, Fault, FaultHandle, Proxy};
 use tokio::time::{sleep, timeout};
 
@@ -93,9 +94,13 @@ impl Strike {
         let inject = |proxy: &&Proxy| proxy.inject(fault.clone().always());
         let faults = Vec::from_iter(proxies.iter().map(inject));
         // On a slow machine, the time could otherwise pass with no such command being sent.
-        if let Some(first) = faults.first() {
-            let _ = timeout(LONGEST_WAIT, first.wait_for_hit()).await;
-        }
+        let everybody = self.kind == Kind::LoseReplies(COMMIT);
+        let awaited = faults.iter().take(if everybody { faults.len() } else { 1 });
+        let _ = timeout(
+            LONGEST_WAIT,
+            join_all(awaited.map(FaultHandle::wait_for_hit)),
+        )
+        .await;
         sleep(self.lasts).await;
         faults.iter().for_each(FaultHandle::clear);
         Ok(faults.first().is_some_and(|fault| fault.hits() > 0))

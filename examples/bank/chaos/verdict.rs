@@ -111,6 +111,7 @@ pub struct Verdict {
     pub deadline: Duration,
     pub allowance: Duration,
     pub worst_stall: Duration,
+    pub starved: u32,
     pub columns: Vec<Column>,
 }
 
@@ -127,6 +128,7 @@ impl Verdict {
             "deadline_ms": milliseconds(self.deadline),
             "allowance_ms": milliseconds(self.allowance),
             "worst_stall_ms": milliseconds(self.worst_stall),
+            "starved": self.starved,
             "checker_proven": caught > Some(0),
             "using": Map::from_iter(self.columns.iter().map(Column::json)),
         }));
@@ -165,6 +167,13 @@ impl Verdict {
             self.faults.values().sum::<u32>(),
             Vec::from_iter(kinds).join(", "),
         ));
+        if self.starved > 0 {
+            out.text(format_args!(
+                "{} times, hardly anything committed between two faults. If the machine is busy, \
+                 repeat the run on a quiet one or with a longer --deadline and --allowance.",
+                self.starved
+            ));
+        }
         if !self.partitions {
             out.text("Partitions were left out: they need containers, and these were processes.");
         }

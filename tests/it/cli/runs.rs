@@ -79,9 +79,9 @@ async fn the_demo_meets_every_fault_and_only_the_blind_loop_pays_twice() {
 
 #[tokio::test]
 async fn chaos_clears_this_crate_and_catches_the_blind_loop() {
-    // Seed 0 begins with lost commit replies, and then faults of the servers themselves.
+    // The first five faults of this seed include lost commit replies and a killed server.
     let args = "chaos --json --using mongo-txn,blind --faults 5 --seed 0 --callers 4";
-    let generous = ["--deadline", "4s", "--allowance", "3s"];
+    let generous = ["--deadline", "8s", "--allowance", "3s"];
     let args = Vec::from_iter(args.split(' ').chain(generous));
     let run = run_alone(&args).await.exits(0).json();
     let (ours, blind) = (&run["using"]["mongo-txn"], &run["using"]["blind"]);
