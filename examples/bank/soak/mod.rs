@@ -39,7 +39,7 @@ use crate::{
 
 const CALLERS: usize = 8;
 const SAMPLES: u32 = 30;
-const BETWEEN_FAULTS: Duration = Duration::from_secs(1);
+const BETWEEN_FAULTS: Duration = Duration::from_secs(2);
 
 /// What is watched: its name, how to read it from a sample, and how much of a rise is noise.
 type Gauge = (&'static str, fn(&Sample) -> i64, i64);
@@ -76,6 +76,8 @@ struct Counters {
     dropped: AtomicI64,
     faults: AtomicI64,
     connections: AtomicI64,
+    /// Since the last sample. The count at an instant is noise, as each fault empties the pool.
+    most_connections: AtomicI64,
 }
 
 #[derive(Serialize)]
@@ -97,6 +99,8 @@ pub async fn run(options: &Options, settings: &Settings, out: Output) -> Result<
     let cluster = cluster.start().await?;
     let (proxy, counters) = (Proxy::start(&cluster).await?, Arc::<Counters>::default());
     let runner = settings.connect_with(proxy.uri(), Policy::interactive(), |client| {
+        // The default limit of 10 would cap a leak, and so hide it.
+        client.max_pool_size = Some(10_000);
         client.cmap_event_handler = Some(count_connections(counters.clone()));
     });
     let bank = Bank::new(runner.await?);
@@ -119,7 +123,8 @@ fn count_connections(counters: Arc<Counters>) -> EventHandler<CmapEvent> {
             CmapEvent::ConnectionClosed(_) => -1,
             _ => 0,
         };
-        counters.connections.fetch_add(change, Relaxed);
+        let open = counters.connections.fetch_add(change, Relaxed) + change;
+        counters.most_connections.fetch_max(open, Relaxed);
     })
 }
 
@@ -157,6 +162,7 @@ async fn watch(
     let (started, mut samples) = (Instant::now(), Vec::new());
     for number in 1..=SAMPLES {
         sleep_until(started + length / SAMPLES * number).await;
+        let open = counters.connections.load(Relaxed);
         let s = Sample {
             sessions: server_sessions(observer).await?,
             seconds: started.elapsed().as_secs(),
@@ -165,7 +171,7 @@ async fn watch(
             faults: counters.faults.load(Relaxed),
             rss_kib: resident_kib().ok_or_else(|| unmeasurable("this process's memory"))?,
             tasks: Handle::current().metrics().num_alive_tasks() as i64,
-            connections: counters.connections.load(Relaxed),
+            connections: counters.most_connections.swap(open, Relaxed),
         };
         out.text(format_args!(
             "{:>7}{:>11}{:>9}{:>8}{:>9}{:>7}{:>13}{:>10}",
