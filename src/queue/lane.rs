@@ -19,6 +19,10 @@ use super::{Admission, Age, Turn};
 const RISE: f64 = 0.25;
 const FALL: f64 = 0.375;
 
+/// Where the limit starts after a quiet spell. Too many slots cost a few quick conflicts, while too
+/// few would make unrelated retries wait for each other's whole transactions.
+const SLOTS_AT_FIRST: f64 = 32.0;
+
 /// Contested commits in a row, none beside another, after which the lane tries being serial.
 const SERIAL_AFTER: u32 = 12;
 
@@ -28,10 +32,10 @@ const MOST_DOUBLINGS: u32 = 6;
 /// While serial, a first attempt skips the line once in this many commits, to find out if that is still right.
 const SCOUT_EVERY: u32 = 12;
 
-/// Conflicts with no retry committing that show that being serial does not help, as when another
-/// process holds the document. It takes few on trial, and more once a retry has committed.
+/// Conflicts with no retry committing that show that waiting does not help, as when another
+/// process holds the document. A serial lane in which no retry has yet committed gives up sooner.
 const FRUITLESS_ON_TRIAL: u32 = 4;
-const FRUITLESS_ONCE_PROVEN: u32 = 32;
+const FRUITLESS_AFTER: u32 = 48;
 
 /// How many waiting first attempts go when the lane opens, and again whenever two calls commit side
 /// by side. Releasing thousands on one piece of evidence would start a storm if it misled.
@@ -40,7 +44,7 @@ const RELEASED_AT_ONCE: usize = 16;
 /// A call with this many conflicts says more about its own document than about the lane.
 const STUCK_AFTER: u32 = 12;
 
-/// What the lane has learnt is dropped after this long without a commit.
+/// What the lane has learnt is dropped after this long without fresh evidence.
 const FORGET_AFTER: Duration = Duration::from_secs(1);
 
 const SHORTEST_STAY: Duration = Duration::from_millis(100);
@@ -55,13 +59,8 @@ pub(super) struct Run {
 }
 
 enum Mode {
-    Open {
-        lone_commits: u32,
-    },
-    Serial {
-        conflicts_left: u32,
-        until_scout: u32,
-    },
+    Open { lone_commits: u32 },
+    Serial { proven: bool, until_scout: u32 },
 }
 
 impl Default for Mode {
@@ -81,8 +80,11 @@ pub(crate) struct Lane {
     failed_trials: u32,
     /// A holder has conflicted since the last commit.
     contested: bool,
+    /// Holders' conflicts since a retry last committed.
+    fruitless: u32,
     last_commit: Option<Run>,
-    usual_stay: Duration,
+    last_fall: Option<Instant>,
+    usual_stay: Option<Duration>,
 }
 
 impl Lane {
@@ -92,13 +94,17 @@ impl Lane {
 
     /// How long a holder may keep its slot before the lane moves on without it.
     pub(super) fn longest_stay(&self) -> Duration {
-        (self.usual_stay * 4).clamp(SHORTEST_STAY, FORGET_AFTER)
+        let usual = self.usual_stay.unwrap_or(FORGET_AFTER);
+        (usual * 4).clamp(SHORTEST_STAY, FORGET_AFTER)
     }
 
     pub(super) fn enter(&mut self, age: Age, conflicts: u32, now: Instant) -> Admission {
-        let stale = |run: Run| now.saturating_duration_since(run.to) > FORGET_AFTER;
-        if self.is_serial() && self.last_commit.is_some_and(stale) {
+        let stale = |at: Instant| now.saturating_duration_since(at) > FORGET_AFTER;
+        if self.is_serial() && self.last_commit.is_some_and(|run| stale(run.to)) {
             self.open();
+        }
+        if conflicts > 0 && !self.is_serial() && self.last_fall.is_none_or(stale) {
+            self.widen();
         }
         if conflicts == 0 && self.lets_first_attempt_pass() {
             return Admission::Now(Turn::Free);
@@ -120,53 +126,67 @@ impl Lane {
         let (retried, contested) = (conflicts > 0, std::mem::take(&mut self.contested));
         let side_by_side = self.last_commit.replace(run).is_some_and(overlaps);
         if retried {
-            self.failed_trials = 0;
+            (self.failed_trials, self.fruitless) = (0, 0);
         }
         match &mut self.mode {
             _ if side_by_side => self.open(),
             Mode::Serial {
-                conflicts_left,
+                proven,
                 until_scout,
             } => {
                 *until_scout = until_scout.saturating_sub(1);
-                if retried {
-                    *conflicts_left = FRUITLESS_ONCE_PROVEN;
-                }
+                *proven |= retried;
             }
             Mode::Open { lone_commits } if retried || contested => {
                 *lone_commits += 1;
                 if *lone_commits >= SERIAL_AFTER << self.failed_trials {
-                    self.extra_slots = 0.0;
+                    (self.extra_slots, self.fruitless) = (0.0, 0);
                     self.mode = Mode::Serial {
-                        conflicts_left: FRUITLESS_ON_TRIAL,
+                        proven: false,
                         until_scout: SCOUT_EVERY,
                     };
                 }
             }
             Mode::Open { .. } => {}
         }
-        if self.holders.contains(&age) {
-            self.usual_stay = (self.usual_stay * 7 + now.saturating_duration_since(run.from)) / 8;
-            if !(self.retries.is_empty() && self.first_attempts.is_empty()) {
-                self.adjust(RISE);
-            }
+        let stay = now.saturating_duration_since(run.from);
+        self.usual_stay = Some(self.usual_stay.map_or(stay, |usual| (usual * 7 + stay) / 8));
+        let waited_for = !(self.retries.is_empty() && self.first_attempts.is_empty());
+        if waited_for && self.holders.contains(&age) {
+            self.adjust(RISE);
         }
     }
 
-    pub(super) fn conflicted(&mut self, age: Age, conflicts: u32) {
+    pub(super) fn conflicted(&mut self, age: Age, conflicts: u32, now: Instant) {
         if !self.holders.contains(&age) {
             return;
         }
-        if conflicts < STUCK_AFTER {
-            self.adjust(-FALL);
-        }
         self.contested = true;
-        if let Mode::Serial { conflicts_left, .. } = &mut self.mode {
-            *conflicts_left -= 1;
-            if *conflicts_left == 0 {
-                self.failed_trials = MOST_DOUBLINGS.min(self.failed_trials + 1);
-                self.open();
+        self.fruitless = self.fruitless.saturating_add(1);
+        match &mut self.mode {
+            // Others that were admitted before the lane turned serial explain this conflict.
+            Mode::Serial { .. } if self.holders.len() > 1 => self.fruitless = 0,
+            Mode::Serial { proven, .. } => {
+                let patience = if *proven {
+                    FRUITLESS_AFTER
+                } else {
+                    FRUITLESS_ON_TRIAL
+                };
+                if self.fruitless >= patience {
+                    self.failed_trials = MOST_DOUBLINGS.min(self.failed_trials + 1);
+                    self.open();
+                }
             }
+            // Nobody gains by waiting, and calls on other documents would lose.
+            Mode::Open { .. } if self.fruitless >= FRUITLESS_AFTER => {
+                self.widen();
+                self.release_first_attempts();
+            }
+            Mode::Open { .. } if conflicts < STUCK_AFTER => {
+                self.adjust(-FALL);
+                self.last_fall = Some(now);
+            }
+            Mode::Open { .. } => {}
         }
     }
 
@@ -175,6 +195,15 @@ impl Lane {
         if !self.holders.remove(&age) && self.retries.remove(&age).is_none() {
             self.first_attempts.remove(&age);
         }
+        self.admit();
+    }
+
+    fn widen(&mut self) {
+        self.extra_slots = self.extra_slots.max(SLOTS_AT_FIRST - 1.0);
+        self.admit();
+    }
+
+    fn admit(&mut self) {
         while self.has_room() {
             let Some((age, wake)) = self.pop_oldest() else {
                 break;
@@ -188,6 +217,10 @@ impl Lane {
     /// Stops holding first attempts back.
     pub(super) fn open(&mut self) {
         self.mode = Mode::default();
+        self.release_first_attempts();
+    }
+
+    fn release_first_attempts(&mut self) {
         let waiting = std::iter::from_fn(|| self.first_attempts.pop_first());
         for (_, wake) in waiting.take(RELEASED_AT_ONCE) {
             let _ = wake.send(Turn::Free);

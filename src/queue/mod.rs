@@ -132,7 +132,7 @@ impl Place {
         let next_would_conflict = match &self.line {
             Line::Lane(lane) => {
                 let mut lane = lock(lane);
-                lane.conflicted(self.age, self.conflicts);
+                lane.conflicted(self.age, self.conflicts, Instant::now());
                 lane.is_serial()
             }
             _ => true,

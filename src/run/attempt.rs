@@ -94,8 +94,8 @@ impl Attempt<'_, '_> {
         }
         if event == Event::WorkDone {
             event = self.last_look();
-        } else {
-            disposal = self.refine(disposal, &txn, &begun);
+        } else if self.never_opened(&txn, &begun, disposal) {
+            disposal = Disposal::Forget;
         }
         let txn = Some((ScopeGuard::into_inner(txn), disposal));
         Attempted {
@@ -250,19 +250,16 @@ impl Attempt<'_, '_> {
         Event::WorkDone
     }
 
-    /// Spares an overloaded server needless clean-up, and insists on what is needed.
-    fn refine(&self, disposal: Disposal, txn: &Txn, begun: &Mark) -> Disposal {
-        let attempt = self.call.recorder.attempt.as_ref();
-        let (category, code) = attempt.map_or((None, None), |a| (a.category, a.server_code));
-        let overloaded = category == Some(Category::ServerResource);
-        match txn.operation_time() {
-            _ if begun.nothing_sent_since(txn) => Disposal::Forget,
-            // The server may refuse an abort as well, and the driver would hide that.
-            Some(_) if overloaded => Disposal::Kill,
-            // The rate limiter turned the first operation away before it opened a transaction.
-            None if code == Some(RATE_LIMITED) && disposal == Disposal::Abort => Disposal::Forget,
-            _ => disposal,
-        }
+    /// Whether the server cannot have opened the transaction, so that clean-up would only add load.
+    fn never_opened(&self, txn: &Txn, begun: &Mark, disposal: Disposal) -> bool {
+        let code = self
+            .call
+            .recorder
+            .attempt
+            .as_ref()
+            .and_then(|a| a.server_code);
+        let turned_away = code == Some(RATE_LIMITED) && txn.operation_time().is_none();
+        (turned_away && disposal == Disposal::Abort) || begun.nothing_sent_since(txn)
     }
 
     fn record_latency(&self) {

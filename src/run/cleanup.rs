@@ -13,7 +13,10 @@ use tokio::{
 };
 
 use super::standing::Mark;
-use crate::{Phase, classify};
+use crate::{
+    Phase,
+    classify::{NO_SUCH_TRANSACTION, classify, server_code},
+};
 
 /// How long a call waits for clean-up before leaving it to the background.
 pub(super) const BRIEFLY: Duration = Duration::from_millis(250);
@@ -29,8 +32,7 @@ pub(super) enum Disposal {
     /// The server never heard of the transaction.
     Forget,
     Abort,
-    /// For when an operation may still be running, or the server may be hard to reach. An abort
-    /// would wait behind the one, and the driver hides its failure in the other.
+    /// For when an operation may still be running: an abort would wait behind it.
     Kill,
 }
 
@@ -46,28 +48,36 @@ pub(super) async fn dispose(
     disposal: Disposal,
     freed: Option<oneshot::Sender<()>>,
 ) {
-    if disposal == Disposal::Forget {
-        // One poll ends the transaction in the driver, which would otherwise abort it on drop.
-        session.abort_transaction().into_future().now_or_never();
-        return;
+    let ended = match disposal {
+        Disposal::Forget => true,
+        Disposal::Abort => abort(&mut session).await,
+        Disposal::Kill => false,
+    };
+    if !ended {
+        if !kill(&session).await {
+            abort(&mut session).await;
+        } else if Mark::of(&session).may_be_starting() {
+            drop(freed);
+            // A dropped first operation can reach the server after the kill, and take locks.
+            sleep(BRIEFLY).await;
+            kill(&session).await;
+        }
     }
-    if disposal == Disposal::Abort && abort(&mut session).await && !Mark::of(&session).is_broken() {
-        return;
-    }
-    let killed = kill(&session).await;
-    drop(freed);
-    if killed && Mark::of(&session).may_be_starting() {
-        // A dropped first operation can reach the server after the kill and open the transaction.
-        sleep(BRIEFLY).await;
-        kill(&session).await;
-    }
-    // Otherwise the driver would send an abort of its own, with no time limit.
-    abort(&mut session).await;
+    // One poll ends the transaction in the driver, which would otherwise send an abort of its own,
+    // with no time limit, when the session is dropped.
+    session.abort_transaction().into_future().now_or_never();
 }
 
+/// Whether the transaction is gone. The driver's own abort hides its errors, and waits for a
+/// majority, which a transaction that never committed does not need.
 async fn abort(session: &mut ClientSession) -> bool {
-    let abort = session.abort_transaction().into_future();
-    timeout(FIRST_TRY, abort).await.is_ok()
+    let admin = session.client().database("admin");
+    let command = admin.run_command(doc! { "abortTransaction": 1, "writeConcern": { "w": 1 } });
+    match timeout(FIRST_TRY, command.session(session)).await {
+        Ok(Ok(_)) => true,
+        Ok(Err(error)) => server_code(&error) == Some(NO_SUCH_TRANSACTION),
+        Err(_) => false,
+    }
 }
 
 /// Whether the server acknowledged the kill. That frees locks, but never proves an abort.

@@ -157,12 +157,27 @@ async fn a_document_held_by_another_process_does_not_slow_the_rest() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn after_a_quiet_spell_unrelated_retries_do_not_wait_for_each_other() {
+    let world = Arc::<World>::default();
+    let hot = world.load("hot", [0; 64]);
+    sleep(SECOND).await;
+    drop(hot);
+    sleep(SECOND * 2).await;
+
+    let pairs = (2..50).map(|call| world.call("pairs", call / 2));
+    futures_util::future::join_all(pairs).await;
+    assert!(lock(&world.counts)["pairs"].slowest <= TRANSACTION * 3);
+}
+
+#[tokio::test(start_paused = true)]
 async fn the_lane_moves_on_without_a_holder_that_stalls() {
-    let lane = Arc::<Mutex<Lane>>::default();
-    let [mut stalled, mut next] = [(); 2].map(|()| Place::new(Line::Lane(lane.clone())));
+    let world = Arc::<World>::default();
+    let _hot = world.load("hot", [0; 8]);
+    sleep(SECOND).await;
+    let mut stalled = Place::new(Line::Lane(world.lane.clone()));
     stalled.conflicted(ms(1));
-    next.conflicted(ms(1));
-    stalled.enter().await;
-    tokio::spawn(async move { stalled.watch().await });
-    assert_eq!(timeout(SECOND, next.enter()).await, Ok(true));
+    assert!(stalled.enter().await);
+    lock(&world.counts).clear();
+    let _ = timeout(SECOND, stalled.watch()).await;
+    assert!(lock(&world.counts)["hot"].commits > ONE_TASK_ALONE / 2);
 }

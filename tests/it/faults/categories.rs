@@ -218,9 +218,7 @@ async fn a_storm_of_conflicts_loses_no_increment() {
     let rig = Rig::new().await;
     let a = doc! { "_id": "a" };
     let read_then_write = async || {
-        // The calls take turns, so a swamped machine needs more than the default minute.
-        let call = rig.call().deadline(ms(600_000));
-        call.run(async |txn| {
+        mongo_txn::with_retry(&rig.client, async |txn| {
             let counter = rig.counters.find_one(a.clone()).session(&mut *txn).await?;
             let next = counter.unwrap().get_i32("n").unwrap() + 1;
             tokio::time::sleep(ms(10)).await;

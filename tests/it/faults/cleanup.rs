@@ -141,3 +141,15 @@ async fn a_late_kill_does_not_strike_the_next_call() {
     assert_eq!((report.attempts, rig.count("b").await), (1, 2));
     rig.assert_ran_and_left_nothing(1).await;
 }
+
+#[tokio::test]
+async fn after_a_rejection_whose_abort_is_refused() {
+    let rig = Rig::new().await;
+    let _failing = rig.fail("abortTransaction", "alwaysOn", code(462)).await;
+    let call = rig.call().run(async |txn| -> anyhow::Result<()> {
+        rig.work(txn).await?;
+        anyhow::bail!("sold out")
+    });
+    rejection(call.await);
+    rig.assert_ran_and_left_nothing(1).await;
+}
