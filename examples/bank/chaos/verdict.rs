@@ -142,7 +142,10 @@ impl Verdict {
 
         let violations = ours.map_or(&[][..], |ours| &ours.violations);
         if ours.is_some() {
-            out.text(format_args!("mongo-txn: {} violations.", violations.len()));
+            out.text(format_args!(
+                "Violations by mongo-txn: {}.",
+                violations.len()
+            ));
         }
         for Violation { breach, evidence } in violations.iter().take(MOST_SHOWN) {
             out.text(format_args!("  {breach:?}: {evidence}"));
