@@ -73,6 +73,17 @@ impl Lease {
         doc! { "_id": step_key(&self.run, position), "epoch": self.epoch }
     }
 
+    /// Each epoch has keys of its own, so that an earlier worker's open claim blocks nobody. That
+    /// worker cannot commit, since its transaction must also write the step's document.
+    pub fn receipt_key(&self, position: u32, forward: bool) -> String {
+        let direction = if forward { "" } else { "-undo" };
+        format!(
+            "{}{direction}-{}",
+            step_key(&self.run, position),
+            self.epoch
+        )
+    }
+
     async fn renew(&self, time: Duration) -> mongodb::error::Result<Option<Document>> {
         let renewal = vec![doc! { "$set": { "lease_until": from_now(time) } }];
         let heads = &self.store.heads;

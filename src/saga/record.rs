@@ -87,8 +87,6 @@ pub(super) struct Entry {
     pub attempts: u32,
     pub error: Option<String>,
     pub undo_attempts: u32,
-    /// How many keys its compensation has spent on recording a failure.
-    pub undo_failures: u32,
     pub undo_error: Option<String>,
     #[serde(skip)]
     pub result: Bson,
@@ -104,7 +102,6 @@ impl Entry {
             attempts: 0,
             error: None,
             undo_attempts: 0,
-            undo_failures: 0,
             undo_error: None,
             result: Bson::Null,
         }
@@ -135,7 +132,6 @@ impl Entry {
             "result": &self.result,
             "error": &self.error,
             "undo_attempts": i64::from(self.undo_attempts),
-            "undo_failures": i64::from(self.undo_failures),
             "undo_error": &self.undo_error,
         }
     }

@@ -8,7 +8,7 @@ use mongodb::{
     error::Error as MongoError,
     options::{ReadConcern, ReadPreference},
 };
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 use super::{
     SagaError,
@@ -81,24 +81,38 @@ impl Store {
             return Ok(());
         };
         let ids = Vec::from_iter(sessions.iter().filter_map(|s| s.as_document()?.get("id")));
-        // Sessions are pooled, so one that is not stuck may be doing unrelated work by now.
-        let stuck_after = STUCK_AFTER.min(self.settings.lease / 4).as_micros() as i64;
+        // Sessions are pooled, so a young transaction may be unrelated work. Such a one will end.
+        let stuck_after = STUCK_AFTER.min(self.settings.lease / 4);
+        let open = self.open_transactions(&ids, Duration::ZERO).await?;
+        if open.is_empty() {
+            return Ok(());
+        }
+        sleep(stuck_after).await;
+        let stuck = self.open_transactions(&ids, stuck_after).await?;
+        if !stuck.is_empty() {
+            let admin = self.heads.client().database("admin");
+            admin.run_command(doc! { "killSessions": stuck }).await?;
+        }
+        Ok(())
+    }
+
+    /// Those of the sessions whose transaction has been open for at least `age`.
+    async fn open_transactions(
+        &self,
+        ids: &[&Bson],
+        age: Duration,
+    ) -> Result<Vec<Document>, MongoError> {
         let pipeline = [
             doc! { "$currentOp": { "idleSessions": true } },
             doc! { "$match": {
                 "lsid.id": { "$in": ids },
-                "transaction.timeOpenMicros": { "$gte": stuck_after },
+                "transaction.timeOpenMicros": { "$gte": age.as_micros() as i64 },
             } },
             doc! { "$project": { "id": "$lsid.id" } },
         ];
         let admin = self.heads.client().database("admin");
-        let search = admin.aggregate(pipeline);
-        let search = search.read_concern(ReadConcern::local());
+        let search = admin.aggregate(pipeline).read_concern(ReadConcern::local());
         let search = search.selection_criteria(ReadPreference::Primary.into());
-        let stuck: Vec<Document> = search.await?.try_collect().await?;
-        if !stuck.is_empty() {
-            admin.run_command(doc! { "killSessions": stuck }).await?;
-        }
-        Ok(())
+        search.await?.try_collect().await
     }
 }

@@ -12,12 +12,13 @@ use super::{
     error::Abort,
     limits::{clip, encode},
     progress::{CANCELLED, Progress, Task},
-    record::{Entry, Kind, Shape, step_key},
+    record::{Entry, Kind, Shape},
     visit::Visit,
 };
 use crate::{Error, KeyedTransaction, Reason, Txn, TxnError, lock};
 
 const ENDED_BY_CLOSURE: &str = "its closure ended the transaction itself";
+const SETTLED: &str = "it was not confirmed in time, and then proved not to have committed";
 
 type NoUndo<T, E> = fn(&mut Txn, T) -> Ready<Result<(), E>>;
 
@@ -105,7 +106,6 @@ where
     E: TxnError + fmt::Display,
 {
     let keyed = KeyedStep {
-        key: step_key(&saga.lease.run, entry.position),
         saga,
         entry: &entry,
         forward: true,
@@ -129,9 +129,7 @@ where
     T: DeserializeOwned,
     E: TxnError + fmt::Display,
 {
-    let step = step_key(&saga.lease.run, entry.position);
     let keyed = KeyedStep {
-        key: format!("{step}-undo-{}", entry.undo_failures),
         saga,
         entry: &entry,
         forward: false,
@@ -155,7 +153,6 @@ where
 struct KeyedStep<'a> {
     saga: &'a Saga,
     entry: &'a Entry,
-    key: String,
     forward: bool,
 }
 
@@ -163,7 +160,7 @@ impl KeyedStep<'_> {
     fn call(&self) -> KeyedTransaction<'_> {
         let lease = &self.saga.lease;
         let call = lease.store.runner.transaction(&lease.name);
-        call.key(&self.key, &())
+        call.key(lease.receipt_key(self.entry.position, self.forward), &())
     }
 
     async fn run(
@@ -206,7 +203,7 @@ impl KeyedStep<'_> {
             }
             Err(_) if forward && saga.read(|progress| progress.cancelled) => CANCELLED.to_owned(),
             Err(Error::Failed(failure)) => clip(failure),
-            Err(Error::Unknown(doubt)) => clip(doubt),
+            Err(Error::Unknown(doubt)) => format!("{SETTLED} ({})", doubt.code()),
         };
         self.settle(error, report.attempts).boxed().await
     }
@@ -219,7 +216,6 @@ impl KeyedStep<'_> {
             failed = failed.ended(StepState::Failed, error);
         } else {
             failed.undo_attempts = failed.undo_attempts.saturating_add(attempts);
-            failed.undo_failures = failed.undo_failures.saturating_add(1);
             failed = failed.ended(StepState::UndoFailed, error);
         }
         let lease = &self.saga.lease;
@@ -236,9 +232,8 @@ impl KeyedStep<'_> {
         if let Some(entry) = own {
             return Ok(entry);
         }
-        let stage = |entry: &Entry| (entry.state, entry.undo_failures);
         match self.saga.lease.reread(self.entry.position).await? {
-            Some(entry) if stage(&entry) != stage(self.entry) => Ok(entry),
+            Some(entry) if entry.state != self.entry.state => Ok(entry),
             _ => self.untraceable().await,
         }
     }
