@@ -4,7 +4,9 @@ use std::{env, time::Duration};
 
 use clap::{ArgAction, Parser, Subcommand, error::ErrorKind};
 
-use crate::{calibrate, chaos, plan, problem::Problem, settings::Settings, soak, teller, up};
+use crate::{
+    calibrate, chaos, checkout, plan, problem::Problem, sagas, settings::Settings, soak, teller, up,
+};
 
 /// A small bank that shows mongo-txn at work. Start with `bank demo`.
 #[derive(Parser)]
@@ -34,6 +36,11 @@ pub enum Command {
     Up(up::Options),
     #[command(flatten)]
     Teller(teller::Request),
+    /// Buy an item as a saga: reserve it, pay, ship and send a notice
+    Checkout(checkout::Options),
+    /// List, show, resume or resolve sagas
+    #[command(subcommand)]
+    Sagas(sagas::Request),
     /// Print the longest that a call can take under each policy in a file
     Plan(plan::Options),
     /// Time a load of transfers and suggest an attempt limit

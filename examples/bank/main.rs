@@ -7,6 +7,7 @@ mod args;
 mod bank;
 mod calibrate;
 mod chaos;
+mod checkout;
 mod demo;
 mod load;
 mod money;
@@ -14,6 +15,7 @@ mod output;
 mod plan;
 mod problem;
 mod rivals;
+mod sagas;
 mod settings;
 mod soak;
 mod teller;
@@ -47,6 +49,8 @@ async fn run(args: Args, out: Output) -> Result<Exit, Problem> {
         Command::Chaos(options) => chaos::run(&options, settings, out).await,
         Command::Soak(options) => soak::run(&options, settings, out).await,
         Command::Up(options) => up::run(options, out).await,
+        Command::Checkout(options) => checkout::run(options, settings, out).await,
+        Command::Sagas(request) => sagas::run(request, settings, out).await,
         Command::Teller(request) => teller::run(request, settings, out).await,
     }
 }

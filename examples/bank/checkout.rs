@@ -1,0 +1,235 @@
+//! A purchase as a saga: reserve the item, pay for it, ship it, and send a notice.
+
+use std::{process, time::Duration};
+
+use mongo_txn::{
+    Backoff, Txn,
+    saga::{ActionError, Call, Saga, Sagas, Stop},
+};
+use mongodb::{
+    Collection,
+    bson::{Document, doc},
+    options::ReturnDocument,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    bank::{Bank, Transfer},
+    money::Money,
+    output::Output,
+    problem::{Exit, Problem},
+    sagas::conclude,
+    settings::{Settings, disconnect},
+    teller::account_name,
+};
+
+pub const NAME: &str = "checkout";
+
+/// Short, so that a crashed checkout can be resumed without a long wait.
+const LEASE: Duration = Duration::from_secs(3);
+const COURIER_RETRIES: Backoff = Backoff::fixed(Duration::from_millis(100)).retries(2);
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The order's id. Repeating it resumes the order or shows its result
+    id: String,
+    /// The account that pays
+    #[arg(value_parser = account_name)]
+    buyer: String,
+    /// The account that is paid
+    #[arg(value_parser = account_name)]
+    seller: String,
+    /// The price, such as 25 or 9.99
+    #[arg(allow_negative_numbers = true)]
+    price: Money,
+    /// What is bought. There is one of each item [default: the order's id]
+    #[arg(long)]
+    item: Option<String>,
+    #[command(flatten)]
+    mishaps: Mishaps,
+}
+
+/// They belong to this process and not to the order, so a resumed order is free of them.
+#[derive(clap::Args, Default)]
+pub struct Mishaps {
+    /// Make this step fail
+    #[arg(long, value_name = "STEP")]
+    fail: Option<Step>,
+    /// End the process without any clean-up once this step has succeeded or failed
+    #[arg(long, value_name = "STEP")]
+    crash_after: Option<Step>,
+    /// Lose every reply from the courier, so that the order needs attention
+    #[arg(long)]
+    silent_courier: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Step {
+    Reserve,
+    Pay,
+    Ship,
+    Notice,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Order {
+    item: String,
+    payment: Transfer,
+}
+
+pub async fn run(options: Options, settings: &Settings, out: Output) -> Result<Exit, Problem> {
+    if options.buyer == options.seller {
+        return Err(Problem::usage("name two different accounts"));
+    }
+    if options.price == Money::from_cents(0) {
+        return Err(Problem::usage("the price is zero: pay 0.01 or more"));
+    }
+    let order = Order {
+        item: options.item.unwrap_or_else(|| options.id.clone()),
+        payment: Transfer {
+            from: options.buyer,
+            to: options.seller,
+            amount: options.price,
+            number: None,
+        },
+    };
+    let shop = Shop::open(settings, options.mishaps, out).await?;
+    let start = shop.sagas.saga(NAME, &options.id, &order);
+    let ended = start
+        .run(async |saga, order| shop.checkout(saga, order).await)
+        .await;
+    disconnect(&shop.bank.runner).await;
+    Ok(conclude(&ended?, out))
+}
+
+pub struct Shop {
+    pub bank: Bank,
+    pub sagas: Sagas,
+    mishaps: Mishaps,
+    out: Output,
+}
+
+impl Shop {
+    pub async fn open(settings: &Settings, mishaps: Mishaps, out: Output) -> Result<Self, Problem> {
+        let runner = settings.connect().await?;
+        let sagas = Sagas::builder(&runner).lease(LEASE).build();
+        Ok(Self {
+            sagas: sagas.map_err(Problem::usage)?,
+            bank: Bank::new(runner),
+            mishaps,
+            out,
+        })
+    }
+
+    /// The saga's body. It returns the tracking number.
+    pub async fn checkout(&self, saga: &Saga, order: Order) -> Result<String, Stop> {
+        let reservation = doc! { "_id": &order.item, "order": saga.id() };
+        let reserve = saga
+            .transaction("reserve", async |txn| self.reserve(&reservation, txn).await)
+            .undo(async |txn, ()| self.release(&reservation, txn).await);
+        self.after(Step::Reserve, reserve.required().await)?;
+
+        let pay = saga
+            .transaction("pay", async |txn| self.pay(&order.payment, txn).await)
+            .undo(async |txn, ()| self.refund(&order.payment, txn).await);
+        self.after(Step::Pay, pay.required().await)?;
+
+        let ship = saga
+            .action("ship", async |call| self.ship(call).await)
+            .retry(COURIER_RETRIES)
+            .look_up(async |call| self.tell_courier(call, "void").await)
+            .undo(async |_, _| Err(ActionError::refused("the parcel has left")));
+        let tracking = self.after(Step::Ship, ship.required().await)?;
+
+        let notice = saga.action("notice", async |_| self.notify(&tracking));
+        self.after(Step::Notice, notice.optional().await)?;
+        Ok(tracking)
+    }
+
+    fn collection(&self, name: &str) -> Collection<Document> {
+        self.bank.runner.database().collection(name)
+    }
+
+    async fn reserve(&self, reservation: &Document, txn: &mut Txn) -> anyhow::Result<()> {
+        self.allow(Step::Reserve).map_err(anyhow::Error::msg)?;
+        let reservations = self.collection("reservations");
+        let holder = reservations.find_one(doc! { "_id": reservation.get("_id") });
+        let is_free = holder.session(&mut *txn).await?.is_none();
+        anyhow::ensure!(is_free, "another order has the item");
+        reservations.insert_one(reservation).session(txn).await?;
+        Ok(())
+    }
+
+    async fn release(&self, reservation: &Document, txn: &mut Txn) -> anyhow::Result<()> {
+        let reservations = self.collection("reservations");
+        let deleted = reservations
+            .delete_one(reservation.clone())
+            .session(txn)
+            .await?;
+        anyhow::ensure!(
+            deleted.deleted_count == 1,
+            "someone has changed the reservation"
+        );
+        Ok(())
+    }
+
+    async fn pay(&self, payment: &Transfer, txn: &mut Txn) -> anyhow::Result<()> {
+        self.allow(Step::Pay).map_err(anyhow::Error::msg)?;
+        self.bank.post(payment, txn).await?;
+        Ok(())
+    }
+
+    /// It refuses if the seller has since spent the money.
+    async fn refund(&self, payment: &Transfer, txn: &mut Txn) -> anyhow::Result<()> {
+        let mut back = payment.clone();
+        std::mem::swap(&mut back.from, &mut back.to);
+        self.bank.post(&back, txn).await?;
+        Ok(())
+    }
+
+    async fn ship(&self, call: &Call) -> Result<String, ActionError> {
+        self.allow(Step::Ship).map_err(ActionError::refused)?;
+        let tracking = self.tell_courier(call, "shipped").await?;
+        tracking.ok_or_else(|| ActionError::refused("the shipment was called off"))
+    }
+
+    /// Stands in for another company's service, which is outside every transaction. The first
+    /// thing that it is told about a key is final. Returns the tracking number, if it shipped.
+    async fn tell_courier(&self, call: &Call, state: &str) -> Result<Option<String>, ActionError> {
+        let (parcels, key) = (self.collection("courier"), doc! { "_id": call.key() });
+        let first = parcels.find_one_and_update(key, doc! { "$setOnInsert": { "state": state } });
+        let parcel = first
+            .upsert(true)
+            .return_document(ReturnDocument::After)
+            .await?;
+        if self.mishaps.silent_courier {
+            return Err(ActionError::unknown("the courier did not reply"));
+        }
+        let shipped = parcel.is_some_and(|p| p.get_str("state").is_ok_and(|s| s == "shipped"));
+        Ok(shipped.then(|| format!("parcel-{}", call.key())))
+    }
+
+    fn notify(&self, tracking: &str) -> Result<(), ActionError> {
+        self.allow(Step::Notice).map_err(ActionError::refused)?;
+        self.out.note(format_args!(
+            "notice to the buyer: {tracking} is on its way"
+        ));
+        Ok(())
+    }
+
+    fn allow(&self, step: Step) -> Result<(), &'static str> {
+        match self.mishaps.fail == Some(step) {
+            true => Err("`--fail` made it fail"),
+            false => Ok(()),
+        }
+    }
+
+    fn after<T>(&self, step: Step, result: T) -> T {
+        if self.mishaps.crash_after == Some(step) {
+            let message = "crashed on request; `bank sagas resume` finishes the order";
+            let crash = Problem::new(Exit::Unknown, "crashed", message);
+            process::exit(self.out.problem(&crash) as i32);
+        }
+        result
+    }
+}

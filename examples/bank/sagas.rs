@@ -1,0 +1,178 @@
+//! The commands that look after sagas, and what to make of a saga's report.
+
+use mongo_txn::saga::{Saga, SagaError, SagaErrorKind, SagaReport, Status};
+use serde::Serialize;
+use serde_json::json;
+
+use crate::{
+    checkout::{Mishaps, NAME, Shop},
+    output::Output,
+    problem::{Exit, Problem},
+    settings::{Settings, disconnect},
+};
+
+#[derive(clap::Subcommand)]
+pub enum Request {
+    /// List sagas by id
+    List {
+        /// Only those with this status, such as needs_attention or running
+        #[arg(long, value_parser = status)]
+        status: Option<Status>,
+    },
+    /// Show a saga's input, steps and history
+    Show {
+        /// The id that was given to `checkout`
+        id: String,
+    },
+    /// Finish one saga, or every abandoned one
+    Resume {
+        /// The id that was given to `checkout`
+        id: Option<String>,
+        /// Retry a saga that needs attention, and keep this note of why
+        #[arg(long, value_name = "NOTE", requires = "id")]
+        retry: Option<String>,
+    },
+    /// Close a saga that has been put right by hand
+    Resolve {
+        /// The id that was given to `checkout`
+        id: String,
+        /// What was done about it
+        #[arg(long)]
+        note: String,
+    },
+}
+
+fn status(code: &str) -> Result<Status, serde_json::Error> {
+    serde_json::from_value(code.into())
+}
+
+pub async fn run(request: Request, settings: &Settings, out: Output) -> Result<Exit, Problem> {
+    let shop = Shop::open(settings, Mishaps::default(), out).await?;
+    let ended = match request {
+        Request::List { status } => list(&shop, status, out).await,
+        Request::Show { id } => show(&shop, &id, out).await,
+        Request::Resume { id: None, .. } => recover(&shop, out).await,
+        Request::Resume {
+            id: Some(id),
+            retry,
+        } => resume(&shop, &id, retry, out).await,
+        Request::Resolve { id, note } => match shop.sagas.resolve(&id, &note).await {
+            Ok(()) => show(&shop, &id, out).await,
+            Err(error) => Err(error),
+        },
+    };
+    disconnect(&shop.bank.runner).await;
+    Ok(ended?)
+}
+
+async fn list(shop: &Shop, status: Option<Status>, out: Output) -> Result<Exit, SagaError> {
+    let (mut rows, mut after) = (Vec::new(), None);
+    loop {
+        let page = shop.sagas.list(status, after.as_deref()).await?;
+        let Some(last) = page.last() else { break };
+        after = Some(last.id.clone());
+        for saga in page {
+            let problem = remark(saga.problem.as_deref());
+            out.text(format_args!("{:<15}  {:?}{problem}", saga.status, saga.id));
+            rows.push(json!({ "id": saga.id, "status": saga.status, "problem": saga.problem }));
+        }
+    }
+    if rows.is_empty() {
+        out.text("no sagas");
+    }
+    out.json(json!({ "sagas": rows }));
+    Ok(Exit::Success)
+}
+
+async fn show(shop: &Shop, id: &str, out: Output) -> Result<Exit, SagaError> {
+    let report = shop.sagas.show(id).await?;
+    conclude(&report, out);
+    out.text(format_args!("input: {}", json!(report.input)));
+    for event in &report.history {
+        let (at, note) = (event.at.to_system_time(), remark(event.note.as_deref()));
+        let at = humantime::format_rfc3339_millis(at);
+        out.text(format_args!("{at}  {}{note}", event.what));
+    }
+    Ok(Exit::Success)
+}
+
+async fn resume(
+    shop: &Shop,
+    id: &str,
+    retry: Option<String>,
+    out: Output,
+) -> Result<Exit, SagaError> {
+    if let Some(note) = retry {
+        shop.sagas.retry(id, &note).await?;
+    }
+    let body = async |saga: &Saga, order| shop.checkout(saga, order).await;
+    Ok(conclude(&shop.sagas.resume(NAME, id, body).await?, out))
+}
+
+/// A saga that ends compensated has been recovered as well as one that completes.
+async fn recover(shop: &Shop, out: Output) -> Result<Exit, SagaError> {
+    let body = async |saga: &Saga, order| shop.checkout(saga, order).await;
+    let (mut exit, mut rows) = (Exit::Success, Vec::new());
+    for (id, ended) in shop.sagas.recover(NAME, body).await? {
+        match &ended {
+            Ok(report) => describe(report, out),
+            Err(error) => out.text(format_args!("{id:?} was not resumed: {error}")),
+        }
+        if !ended
+            .as_ref()
+            .is_ok_and(|report| report.status != Status::NeedsAttention)
+        {
+            exit = Exit::Unknown;
+        }
+        rows.push(ended.map_or_else(
+            |error| json!({ "id": id, "error": error.to_string() }),
+            |report| json!(report),
+        ));
+    }
+    if rows.is_empty() {
+        out.text("no saga is abandoned; one that has just crashed will be in a few seconds");
+    }
+    out.json(json!({ "sagas": rows }));
+    Ok(exit)
+}
+
+/// Prints a report, and returns the exit code that goes with it.
+pub fn conclude(report: &SagaReport<impl Serialize>, out: Output) -> Exit {
+    describe(report, out);
+    out.json(json!(report));
+    match report.status {
+        Status::Completed | Status::Degraded => Exit::Success,
+        Status::Compensated => Exit::Failed,
+        _ => Exit::Unknown,
+    }
+}
+
+fn describe<T>(report: &SagaReport<T>, out: Output) {
+    let why = remark(report.problem.as_deref().or(report.cause.as_deref()));
+    out.text(format_args!("{:?} {}{why}", report.id, report.status));
+    for step in &report.steps {
+        let error = remark(step.undo_error.as_deref().or(step.error.as_deref()));
+        out.text(format_args!("  {:<8} {}{error}", step.name, step.state));
+    }
+}
+
+fn remark(text: Option<&str>) -> String {
+    let printable = text.map(|text| text.replace(char::is_control, " "));
+    printable
+        .map(|text| format!(": {text}"))
+        .unwrap_or_default()
+}
+
+/// Unless the request itself was refused, the saga may be anywhere in its course.
+impl From<SagaError> for Problem {
+    fn from(error: SagaError) -> Self {
+        let (exit, code) = match error.kind() {
+            SagaErrorKind::Invalid => (Exit::Usage, "usage"),
+            SagaErrorKind::IdReused => (Exit::Failed, "id_reused"),
+            SagaErrorKind::NotFound => (Exit::Failed, "not_found"),
+            SagaErrorKind::WrongStatus => (Exit::Failed, "wrong_status"),
+            _ => (Exit::Unknown, "saga_unfinished"),
+        };
+        Self::new(exit, code, error)
+    }
+}
