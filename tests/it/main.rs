@@ -4,6 +4,7 @@ mod cli;
 mod faults;
 mod keys;
 mod queue;
+mod saga;
 mod servers;
 mod shapes;
 mod sharded;

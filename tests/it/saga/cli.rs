@@ -1,0 +1,127 @@
+//! The bank's `checkout` and `sagas` commands.
+
+use mongo_txn::testing::Cluster;
+use mongodb::{Database, bson::doc};
+
+use super::all;
+use crate::cli::{Ran, bank, with_own_database};
+
+struct Store {
+    uri: String,
+    db: Database,
+}
+
+impl Store {
+    async fn new() -> Self {
+        let cluster = Cluster::shared().await;
+        let (uri, name) = with_own_database(cluster.uri());
+        let db = cluster.client().await.database(&name);
+        let store = Self { uri, db };
+        store.run("open ann 100").await.exits(0);
+        store.run("open bob").await.exits(0);
+        store
+    }
+
+    async fn run(&self, line: &str) -> Ran {
+        let mut command = bank(&Vec::from_iter(line.split(' ')));
+        command.args(["--deadline", "1min", "--json"]);
+        Ran::from(command.env("BANK_URI", &self.uri)).await
+    }
+
+    async fn ends(&self, line: &str, code: i32, status: &str) {
+        assert_eq!(self.run(line).await.exits(code).json()["status"], status);
+    }
+
+    /// The buyer's cents, and how many items are reserved and shipped.
+    async fn state(&self) -> (i64, usize, usize) {
+        let ann = all(&self.db, "accounts", doc! { "_id": "ann" }).await;
+        (
+            ann[0].get_i64("balance").unwrap(),
+            all(&self.db, "reservations", doc! {}).await.len(),
+            all(&self.db, "courier", doc! { "state": "shipped" })
+                .await
+                .len(),
+        )
+    }
+}
+
+#[tokio::test]
+async fn checkout_completes_degrades_or_compensates() {
+    let store = Store::new().await;
+    for step in ["reserve", "pay", "ship"] {
+        let line = format!("checkout {step} ann bob 10 --fail {step}");
+        store.ends(&line, 1, "compensated").await;
+        assert_eq!(store.state().await, (10_000, 0, 0));
+    }
+    store.ends("checkout 1 ann bob 10", 0, "completed").await;
+    store.ends("checkout 1 ann bob 10", 0, "completed").await;
+    store
+        .ends("checkout 2 ann bob 10 --fail notice", 0, "degraded")
+        .await;
+    store
+        .ends("checkout 3 ann bob 10 --item 1", 1, "compensated")
+        .await;
+    store
+        .run("checkout 1 ann bob 11")
+        .await
+        .complains(1, "another name or input");
+    store
+        .run("sagas show 9")
+        .await
+        .complains(1, "no saga has this id");
+    store
+        .run("sagas list --status odd")
+        .await
+        .complains(2, "needs_attention");
+    assert_eq!(store.state().await, (8000, 2, 2));
+}
+
+#[tokio::test]
+async fn a_crashed_checkout_is_resumed() {
+    let store = Store::new().await;
+    for line in [
+        "1 ann bob 10 --crash-after pay",
+        "2 ann bob 5 --fail ship --crash-after ship",
+    ] {
+        store
+            .run(&format!("checkout {line}"))
+            .await
+            .complains(3, "crashed");
+    }
+    assert_eq!(store.state().await, (8500, 2, 0));
+    store.ends("sagas resume 2", 1, "compensated").await;
+    let recovered = store.run("sagas resume").await.exits(0).json();
+    assert_eq!(recovered["sagas"][0]["status"], "completed");
+    assert_eq!(store.state().await, (9000, 1, 1));
+}
+
+#[tokio::test]
+async fn a_person_retries_or_resolves_what_needs_attention() {
+    let store = Store::new().await;
+    for id in ["1", "2"] {
+        let line = format!("checkout {id} ann bob 10 --silent-courier");
+        store.ends(&line, 3, "needs_attention").await;
+    }
+    let listed = store
+        .run("sagas list --status needs_attention")
+        .await
+        .exits(0)
+        .json();
+    assert_eq!(listed["sagas"][1]["id"], "2");
+    store
+        .ends("sagas resume 1 --retry online", 0, "completed")
+        .await;
+    store
+        .ends("sagas resolve 2 --note phoned", 0, "resolved")
+        .await;
+    store
+        .run("sagas resolve 1 --note no")
+        .await
+        .complains(1, "status is completed");
+    let shown = store.run("sagas show 2").await.exits(0).json();
+    assert_eq!(
+        shown["history"].as_array().unwrap().last().unwrap()["note"],
+        "phoned"
+    );
+    assert_eq!(store.state().await, (8000, 2, 2));
+}

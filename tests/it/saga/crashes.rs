@@ -1,0 +1,283 @@
+//! Workers in processes of their own, killed or frozen at every boundary.
+//!
+//! Each test runs its own binary again as the worker, with the job in an environment variable.
+#![cfg(unix)]
+
+use std::{
+    env,
+    os::unix::process::ExitStatusExt,
+    process::{self, Stdio},
+    sync::Arc,
+    time::Duration,
+};
+
+use futures_util::{StreamExt, stream};
+use mongo_txn::{
+    Runner,
+    saga::{Saga, Sagas, Status},
+    testing::Cluster,
+};
+use mongodb::{Client, Database, bson::oid::ObjectId};
+use serde::{Deserialize, Serialize};
+use tokio::{
+    io::{AsyncBufReadExt, BufReader, Lines},
+    process::{Child, ChildStdout, Command},
+    time::timeout,
+};
+
+use super::{
+    shop::{Books, Order, Shop, Trap},
+    short_leased,
+};
+
+const JOB: &str = "MONGO_TXN_TEST_SAGA_JOB";
+const SAID: &str = "worker says: ";
+
+#[derive(Serialize, Deserialize)]
+struct Job {
+    uri: String,
+    database: String,
+    order: Order,
+    point: String,
+    signal: String,
+}
+
+fn send(signal: &str, pid: u32) {
+    let command = format!("kill -{signal} {pid}");
+    process::Command::new("sh")
+        .args(["-c", &command])
+        .status()
+        .unwrap();
+}
+
+/// Does the job and returns true, if this process is a worker.
+async fn work() -> bool {
+    let Ok(job) = env::var(JOB) else { return false };
+    let job: Job = serde_json::from_str(&job).unwrap();
+    let db = Client::with_uri_str(&job.uri)
+        .await
+        .unwrap()
+        .database(&job.database);
+    let once = std::sync::Once::new();
+    let trap: Trap = Arc::new(move |point| {
+        if point == job.point {
+            once.call_once(|| {
+                println!("{SAID}reached");
+                send(&job.signal, process::id());
+            });
+        }
+        Box::pin(async { Ok(()) })
+    });
+    let start = short_leased(&Runner::new(&db)).saga(
+        "purchase",
+        &job.order.account.to_string(),
+        &job.order,
+    );
+    let shop = Shop { db, trap };
+    let ended = start
+        .run(async |saga, order| shop.purchase(saga, order).await)
+        .await;
+    println!(
+        "{SAID}{:?}",
+        ended
+            .map(|report| report.status)
+            .map_err(|error| error.kind())
+    );
+    true
+}
+
+struct Worker {
+    child: Child,
+    lines: Lines<BufReader<ChildStdout>>,
+    order: Order,
+    point: &'static str,
+}
+
+impl Worker {
+    async fn says(&mut self) -> String {
+        loop {
+            let line = self.lines.next_line().await.unwrap();
+            let line = line.unwrap_or_else(|| panic!("the worker for `{}` ended", self.point));
+            if let Some((_, said)) = line.split_once(SAID) {
+                return said.to_owned();
+            }
+        }
+    }
+}
+
+struct Site {
+    db: Database,
+    sagas: Sagas,
+    test: &'static str,
+    signal: &'static str,
+}
+
+impl Site {
+    /// Takes each `(shippable, point)` through `check`, on an account of its own.
+    async fn each(
+        test: &'static str,
+        signal: &'static str,
+        cases: Vec<(bool, &'static str)>,
+        check: impl AsyncFn(&Self, Worker),
+    ) {
+        let client = Cluster::shared().await.client().await;
+        let db = client.database(&format!("test_{}", ObjectId::new()));
+        Shop::open(&db, cases.len() as i32).await;
+        // Shorter than the server's lifetime limit, so the worker's locks must be freed for it.
+        let runner = Runner::builder(&db).profile("purchase", |policy| {
+            policy.deadline(Duration::from_secs(40))
+        });
+        let sagas = short_leased(&runner.build().unwrap());
+        let site = Self {
+            db,
+            sagas,
+            test,
+            signal,
+        };
+        let cases = stream::iter((0..).zip(cases));
+        let all = cases.for_each_concurrent(8, async |(account, (shippable, point))| {
+            let order = Order {
+                account,
+                boxed: true,
+                shippable,
+            };
+            check(&site, site.interrupted_worker(order, point).await).await;
+        });
+        all.await;
+    }
+
+    async fn interrupted_worker(&self, order: Order, point: &'static str) -> Worker {
+        let job = Job {
+            uri: Cluster::shared().await.uri().to_owned(),
+            database: self.db.name().to_owned(),
+            order: order.clone(),
+            point: point.to_owned(),
+            signal: self.signal.to_owned(),
+        };
+        let mut child = Command::new(env::current_exe().unwrap())
+            .args([
+                "--exact",
+                &format!("saga::crashes::{}", self.test),
+                "--nocapture",
+            ])
+            .env(JOB, serde_json::to_string(&job).unwrap())
+            .stdout(Stdio::piped())
+            .kill_on_drop(true)
+            .spawn()
+            .unwrap();
+        let lines = BufReader::new(child.stdout.take().unwrap()).lines();
+        let mut worker = Worker {
+            child,
+            lines,
+            order,
+            point,
+        };
+        assert_eq!(worker.says().await, "reached", "{point}");
+        worker
+    }
+
+    async fn finish(&self, worker: &Worker) {
+        let (shop, id) = (Shop::calm(&self.db), worker.order.account.to_string());
+        let body = async |saga: &Saga, order| shop.purchase(saga, order).await;
+        let report = self.sagas.resume("purchase", &id, body).await.unwrap();
+        let status = if worker.order.shippable {
+            Status::Completed
+        } else {
+            Status::Compensated
+        };
+        assert_eq!(report.status, status, "{}: {report:?}", worker.point);
+        assert!(report.history.iter().any(|event| event.what == "resumed"));
+        self.audit(worker).await;
+    }
+
+    async fn audit(&self, Worker { order, point, .. }: &Worker) {
+        let (books, id) = (Books::read(&self.db).await, order.account.to_string());
+        // The two steps of the group commit in either order.
+        let entries = books.entries(&id, order).join(" ");
+        let entries = entries.replace("unpack unlabel", "unlabel unpack");
+        let entries = entries.replace("debit label pack", "debit pack label");
+        let expected = match order.shippable {
+            true => ("debit pack label ship", vec!["charged"]),
+            false => ("debit pack label unlabel unpack undebit", vec!["refunded"]),
+        };
+        assert_eq!((&*entries, books.charges(&id)), expected, "{point}");
+    }
+}
+
+#[tokio::test]
+async fn another_worker_finishes_after_sigkill_at_every_boundary() {
+    if work().await {
+        return;
+    }
+    let forward = [
+        "begin",
+        "debit claimed",
+        "debit written",
+        "debit committed",
+        "pay intended",
+        "pay sent",
+        "pay recorded",
+        "pack committed",
+        "label committed",
+        "ship claimed",
+        "ship written",
+        "ship committed",
+        "ship recorded",
+    ];
+    let backward = [
+        "ship recorded",
+        "unlabel claimed",
+        "unlabel written",
+        "unlabel committed",
+        "unpack claimed",
+        "unpack committed",
+        "refund intended",
+        "refund sent",
+        "undebit claimed",
+        "undebit written",
+        "undebit committed",
+    ];
+    let cases = [
+        &forward.map(|point| (true, point))[..],
+        &backward.map(|point| (false, point)),
+    ];
+    let test = "another_worker_finishes_after_sigkill_at_every_boundary";
+    Site::each(test, "KILL", cases.concat(), async |site, mut worker| {
+        assert_eq!(worker.child.wait().await.unwrap().signal(), Some(9));
+        site.finish(&worker).await;
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_worker_that_wakes_from_sigstop_is_refused() {
+    if work().await {
+        return;
+    }
+    let cases = vec![
+        (true, "begin"),
+        (true, "debit written"),
+        (true, "pay intended"),
+        (true, "pay sent"),
+        (true, "ship recorded"),
+        (false, "pay recorded"),
+        (false, "refund sent"),
+        (false, "undebit written"),
+    ];
+    let test = "a_worker_that_wakes_from_sigstop_is_refused";
+    Site::each(test, "STOP", cases, async |site, mut worker| {
+        site.finish(&worker).await;
+        let id = worker.order.account.to_string();
+        let before = site.sagas.show(&id).await.unwrap();
+        let said = loop {
+            send("CONT", worker.child.id().unwrap());
+            if let Ok(said) = timeout(Duration::from_secs(1), worker.says()).await {
+                break said;
+            }
+        };
+        assert_eq!(said, "Err(LeaseLost)", "{}", worker.point);
+        assert_eq!(site.sagas.show(&id).await.unwrap(), before);
+        site.audit(&worker).await;
+    })
+    .await;
+}

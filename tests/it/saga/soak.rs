@@ -1,0 +1,171 @@
+//! Eight workers, a thousand sagas, and faults throughout.
+
+use std::{
+    future::pending,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use mongo_txn::{
+    Runner,
+    saga::{ActionError, Saga, SagaErrorKind, Sagas, Status},
+    testing::{Cluster, Fault, Proxy},
+};
+use mongodb::{
+    Database,
+    bson::{doc, oid::ObjectId},
+};
+use tokio::{sync::Notify, task::JoinSet, time::sleep};
+
+use super::{
+    all,
+    shop::{Books, Order, PRICE, Shop, Trap},
+    short_leased,
+};
+
+const WORKERS: i32 = 8;
+const SAGAS: i32 = 1000;
+const ACCOUNTS: i32 = 101;
+
+fn order(n: i32) -> Order {
+    Order {
+        account: n % ACCOUNTS,
+        boxed: n % 25 == 0,
+        shippable: n % 7 != 0,
+    }
+}
+
+/// Crashes the worker at one point in 80, and loses one of an action's messages in 10.
+fn unlucky(seed: u64, crash: Arc<Notify>) -> Trap {
+    let dice = Mutex::new(fastrand::Rng::with_seed(seed));
+    Arc::new(move |point| match dice.lock().unwrap().u32(..80) {
+        // A hook runs on a task of its own, which would be left waiting.
+        0 if !point.ends_with("committed") => {
+            crash.notify_one();
+            Box::pin(pending())
+        }
+        1..=8 => Box::pin(async { Err(ActionError::unknown("lost")) }),
+        _ => Box::pin(async { Ok(()) }),
+    })
+}
+
+async fn unfinished(sagas: &Sagas) -> bool {
+    let any = async |status| {
+        sagas
+            .list(Some(status), None)
+            .await
+            .map_or(true, |found| !found.is_empty())
+    };
+    any(Status::Running).await || any(Status::Compensating).await
+}
+
+/// Returns how many commands the proxy broke.
+async fn worker(number: i32, database: String) -> usize {
+    let proxy = Proxy::start(Cluster::shared().await).await.unwrap();
+    let db = proxy.client().await.database(&database);
+    let (sagas, crash) = (short_leased(&Runner::new(&db)), Arc::new(Notify::new()));
+    let trap = unlucky(number as u64, crash.clone());
+    let shop = Shop { db, trap };
+    let body = async |saga: &Saga, order| shop.purchase(saga, order).await;
+    let mut faults = Vec::new();
+    for n in (number..SAGAS).step_by(WORKERS as usize) {
+        let fault = match n % 61 {
+            1 => Some(Fault::lose_reply("commitTransaction").times(2)),
+            2 => Some(Fault::lose_request("commitTransaction").times(2)),
+            3 => Some(Fault::lose_reply("findAndModify")),
+            4 => Some(Fault::lose_request("update")),
+            _ => None,
+        };
+        faults.extend(fault.map(|fault| proxy.inject(fault.skip(n as usize % 6))));
+        let id = n.to_string();
+        let start = sagas.saga("purchase", &id, &order(n));
+        let start = start.cancel_on(async move {
+            if n % 31 != 0 {
+                pending::<()>().await;
+            }
+            sleep(Duration::from_millis(n as u64 % 100)).await;
+        });
+        tokio::select! {
+            ended = start.run(body) => {
+                assert!(ended.as_ref().err().is_none_or(|e| e.kind() == SagaErrorKind::LeaseLost), "{ended:?}");
+            }
+            () = crash.notified() => {}
+        }
+        if n % 97 == 0 {
+            sweep(&sagas, &shop, &crash).await;
+        }
+    }
+    while unfinished(&sagas).await {
+        sweep(&sagas, &shop, &crash).await;
+        sleep(Duration::from_millis(200)).await;
+    }
+    faults.iter().map(|fault| fault.hits()).sum()
+}
+
+async fn sweep(sagas: &Sagas, shop: &Shop, crash: &Notify) {
+    let body = async |saga: &Saga, order| shop.purchase(saga, order).await;
+    tokio::select! {
+        _ = sagas.recover("purchase", body) => {}
+        () = crash.notified() => {}
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn every_saga_ends_completed_or_compensated_and_the_books_balance() {
+    let _slot = crate::support::heavy_slot().await;
+    let client = Cluster::shared().await.client().await;
+    let db = client.database(&format!("test_{}", ObjectId::new()));
+    Shop::open(&db, ACCOUNTS).await;
+    let workers = (0..WORKERS).map(|number| worker(number, db.name().to_owned()));
+    let broken: usize = JoinSet::from_iter(workers).join_all().await.iter().sum();
+    let resumed = all(&db, "sagas", doc! { "history.what": "resumed" })
+        .await
+        .len();
+    assert!(
+        broken > 50 && resumed > 50,
+        "{broken} broken, {resumed} resumed"
+    );
+    audit(&db).await;
+}
+
+async fn audit(db: &Database) {
+    let (books, heads) = (Books::read(db).await, all(db, "sagas", doc! {}).await);
+    assert_eq!(heads.len(), SAGAS as usize);
+    let mut completed = 0;
+    for head in heads {
+        let id = head.get_str("_id").unwrap();
+        let order = order(id.parse().unwrap());
+        let (mut entries, charges) = (books.entries(id, &order), books.charges(id));
+        entries.sort_unstable();
+        if head.get_str("status").unwrap() == "completed" {
+            let expected = if order.boxed {
+                "debit label pack ship"
+            } else {
+                "debit ship"
+            };
+            assert_eq!(
+                (&*entries.join(" "), charges),
+                (expected, vec!["charged"]),
+                "{head}"
+            );
+            completed += 1;
+            continue;
+        }
+        assert_eq!(head.get_str("status").unwrap(), "compensated", "{head}");
+        assert!(
+            !order.shippable || head.get_bool("cancelled").unwrap(),
+            "{head}"
+        );
+        assert!(
+            matches!(charges[..], [] | ["refunded"] | ["void"]),
+            "{head}"
+        );
+        let undone = Vec::from_iter(entries.iter().filter_map(|entry| entry.strip_prefix("un")));
+        let done = entries
+            .iter()
+            .copied()
+            .filter(|entry| !entry.starts_with("un") && *entry != "ship");
+        assert_eq!(Vec::from_iter(done), undone, "{head}");
+    }
+    assert_eq!(books.spent(), completed * PRICE);
+}
