@@ -15,6 +15,7 @@ pages! {
     migrating = "docs/migrating.md",
     outcome_check = "docs/outcome-check.md",
     queue = "docs/queue.md",
+    sagas = "docs/sagas.md",
     telemetry = "docs/telemetry.md",
     testing = "docs/testing.md",
     topologies = "docs/topologies.md",

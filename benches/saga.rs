@@ -1,0 +1,107 @@
+//! What a saga's step costs beside a keyed transaction, its share of the start and end included.
+
+mod common;
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use mongo_txn::{
+    Runner, Txn,
+    saga::{Sagas, Status},
+};
+use mongodb::bson::oid::ObjectId;
+
+use common::{Accounts, Rounds};
+
+const ROUNDS: usize = 15;
+/// In each round, for each case.
+const TRANSFERS: usize = 200;
+const PAIR: [u32; 2] = [0, 1];
+
+#[derive(Clone, Copy)]
+enum Case {
+    KeyedValue,
+    KeyedUnit,
+    Saga { steps: usize },
+}
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    let cluster = common::replica_set(1).await?;
+    let db = cluster.client().await.database("bench");
+    let runner = Runner::new(&db);
+    let (sagas, accounts) = (Sagas::new(&runner), Accounts::of(&db));
+    accounts.reset(2).await?;
+
+    let cases = [
+        ("keyed transaction with a result", Case::KeyedValue),
+        ("keyed transaction with no result", Case::KeyedUnit),
+        ("step, in a saga of 4", Case::Saga { steps: 4 }),
+        ("step, in a saga of 10", Case::Saga { steps: 10 }),
+        ("step, in a saga of 100", Case::Saga { steps: 100 }),
+    ];
+    let mut times = vec![Vec::new(); cases.len()];
+    // Round 0 makes the collections and warms the connections.
+    for round in 0..=ROUNDS {
+        for turn in 0..cases.len() {
+            let index = (round + turn) % cases.len();
+            let start = Instant::now();
+            transfers(&runner, &sagas, &accounts, cases[index].1).await?;
+            let each = start.elapsed().as_secs_f64() * 1e6 / TRANSFERS as f64;
+            times[index].extend((round > 0).then_some(each));
+        }
+    }
+    accounts
+        .check_books((ROUNDS + 1) * cases.len() * TRANSFERS)
+        .await?;
+
+    let ratio = |own: usize, base: usize| {
+        Rounds::of(
+            times[own]
+                .iter()
+                .zip(&times[base])
+                .map(|(own, base)| own / base),
+        )
+    };
+    println!("| transfer as a | µs | × keyed | × keyed with no result |\n|---|--:|--:|--:|");
+    for (index, (label, _)) in cases.iter().enumerate() {
+        let time = Rounds::of(times[index].clone());
+        println!(
+            "| {label} | {time} | {:.2} | {:.2} |",
+            ratio(index, 0),
+            ratio(index, 1)
+        );
+    }
+    println!(
+        "\nA step of 100 costs {:.2} times a step of 10.",
+        ratio(4, 3)
+    );
+    Ok(())
+}
+
+async fn transfers(runner: &Runner, sagas: &Sagas, accounts: &Accounts, case: Case) -> Result<()> {
+    let unit = async |txn: &mut Txn| accounts.transfer(txn, PAIR, Duration::ZERO).await;
+    let value = async |txn: &mut Txn| unit(txn).await.map(|()| PAIR);
+    let mut done = 0;
+    while done < TRANSFERS {
+        let id = ObjectId::new().to_hex();
+        let keyed = || runner.transaction("transfer").key(&id, &PAIR);
+        done += match case {
+            Case::KeyedValue => keyed().run(value).await.map(|_| 1)?,
+            Case::KeyedUnit => keyed().run(unit).await.map(|_| 1)?,
+            Case::Saga { steps } => {
+                let report = sagas.saga("transfers", &id, &PAIR).run(async |saga, _| {
+                    for step in 0..steps {
+                        saga.transaction(&step.to_string(), value)
+                            .required()
+                            .await?;
+                    }
+                    Ok(())
+                });
+                ensure!(report.await?.status == Status::Completed);
+                steps
+            }
+        };
+    }
+    Ok(())
+}
