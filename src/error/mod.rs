@@ -16,7 +16,10 @@ pub use txn_error::TxnError;
 use crate::{Category, Limit, Report};
 
 /// Why a call did not return `Ok`. There will only ever be these three cases.
-#[derive(Debug)]
+///
+/// `?` turns it into `anyhow::Error` or `Box<dyn Error>`, but hides a rejection's causes and type.
+/// `.map_err(Error::flatten)?` keeps them.
+#[derive(Clone, Debug)]
 pub enum Error<E = MongoError> {
     /// The closure returned this error, and no retry can help. Nothing was committed.
     Rejected(E),
@@ -142,7 +145,7 @@ impl InDoubt {
     /// and an answer other than `Unknown` never changes.
     ///
     /// Asking sends the commit again, so it may be what completes it. If it proves a commit, the
-    /// attempt's after-commit hooks run. The server forgets a transaction after a while: from ten
+    /// attempt's after-commit hooks run; the closure's value is gone, unless a key stored it. The server forgets a transaction after a while: from ten
     /// minutes after the commit, only a call with a key can still be proved aborted.
     pub async fn resolve(&self) -> Resolution {
         self.1.resolve().await
@@ -166,6 +169,23 @@ pub enum Resolution {
     Aborted,
     /// There is still no proof either way.
     Unknown,
+}
+
+impl Resolution {
+    /// The name used in logs and metrics, such as `aborted`.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Committed => "committed",
+            Self::Aborted => "aborted",
+            Self::Unknown => "unknown",
+        }
+    }
+}
+
+impl fmt::Display for Resolution {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.as_str())
+    }
 }
 
 /// Keeps sessions and receipts out of the error types.

@@ -75,7 +75,7 @@ reasons! {
         "see `driver_error()` for its full text";
     Nested = "nested_call",
         "the call is nested in another call's closure, so the two transactions could conflict for ever",
-        "pass the outer `txn` down, or use `allow_nested()` if they are independent";
+        "pass the outer `txn` down or move the call out; if they are independent, use a runner's `allow_nested()`";
     EndedByClosure = "ended_by_closure",
         "the closure committed, aborted or restarted the transaction itself",
         "leave that to this crate, and return an error to abort";

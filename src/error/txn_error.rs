@@ -23,7 +23,7 @@ use crate::classify::as_mongo_error;
 /// enum BankError {
 ///     #[error("insufficient funds")]
 ///     InsufficientFunds,
-///     #[error(transparent)]
+///     #[error("database error")]
 ///     Mongo(#[from] mongodb::error::Error),
 /// }
 ///
@@ -36,6 +36,10 @@ use crate::classify::as_mongo_error;
 ///     }
 /// }
 /// ```
+#[diagnostic::on_unimplemented(
+    note = "implement `mongo_txn::TxnError` for `{Self}`, returning the driver's error if it holds one",
+    note = "`anyhow::Error` needs the crate's `anyhow` feature"
+)]
 pub trait TxnError {
     /// The driver's error inside this one, if there is one.
     fn mongo_error(&self) -> Option<&MongoError>;

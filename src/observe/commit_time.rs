@@ -1,25 +1,34 @@
 //! Where a commit is in the cluster's history.
 
+use std::{fmt, str::FromStr};
+
 use mongodb::{
     ClientSession, ClusterTime,
     bson::{self, Document, Timestamp},
 };
-use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+const FORMAT: &str = "v1.";
+
+/// Several times a real one. It keeps deeply nested input from exhausting the stack.
+const LONGEST_TEXT: usize = 1024;
 
 /// A point in the cluster's history at which a commit is visible.
 ///
-/// Give it to [`Transaction::after`](crate::Transaction::after) or to a session of your own, in
-/// this process or another, to read that commit's writes.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
+/// Give it to [`Transaction::after`](crate::Transaction::after) or to a session of your own to read
+/// that commit's writes. It prints, parses and serializes as one opaque word, so it can travel to
+/// another process in a header or a message.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CommitTime {
-    /// The session's operation time.
-    pub operation_time: Timestamp,
-    /// The session's cluster time. It serializes as opaque text, because the server checks BSON
-    /// types in its signature that other formats would lose.
-    #[serde(serialize_with = "to_hex", deserialize_with = "from_hex")]
-    pub cluster_time: ClusterTime,
+    operation_time: Timestamp,
+    cluster_time: ClusterTime,
 }
+
+/// The text was not written by a [`CommitTime`].
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("this is not a commit time; pass on the text of a `CommitTime` whole and unchanged")]
+#[non_exhaustive]
+pub struct ParseCommitTimeError;
 
 impl CommitTime {
     pub(crate) fn of(session: &ClientSession) -> Option<Self> {
@@ -29,31 +38,64 @@ impl CommitTime {
         })
     }
 
+    /// The session's operation time after the commit.
+    pub fn operation_time(&self) -> Timestamp {
+        self.operation_time
+    }
+
+    /// The session's cluster time after the commit.
+    pub fn cluster_time(&self) -> &ClusterTime {
+        &self.cluster_time
+    }
+
     /// Makes a causally consistent `session` read from this point or later.
     pub fn advance(&self, session: &mut ClientSession) {
         session.advance_cluster_time(&self.cluster_time);
         session.advance_operation_time(self.operation_time);
     }
-}
 
-fn to_hex<S: Serializer>(time: &ClusterTime, out: S) -> Result<S::Ok, S::Error> {
-    let time = time.serialize(bson::Serializer::new());
-    let wrapped = bson::doc! { "t": time.map_err(ser::Error::custom)? };
-    let mut bytes = Vec::new();
-    wrapped.to_writer(&mut bytes).map_err(ser::Error::custom)?;
-    out.serialize_str(&String::from_iter(bytes.iter().map(|b| format!("{b:02x}"))))
-}
-
-fn from_hex<'de, D: Deserializer<'de>>(input: D) -> Result<ClusterTime, D::Error> {
-    // Several times a real one. It keeps deeply nested input from exhausting the stack.
-    const LONGEST: usize = 1024;
-    let hex = String::deserialize(input)?;
-    let read = || {
+    fn parse(text: &str) -> Option<Self> {
+        let hex = text.strip_prefix(FORMAT).filter(|hex| hex.len() <= LONGEST_TEXT)?;
         let byte = |at| u8::from_str_radix(hex.get(at..at + 2)?, 16).ok();
         let bytes: Vec<u8> = (0..hex.len()).step_by(2).map(byte).collect::<Option<_>>()?;
-        let time = Document::from_reader(&*bytes).ok()?.remove("t")?;
-        ClusterTime::deserialize(bson::Deserializer::new(time)).ok()
-    };
-    let time = (hex.len() <= LONGEST).then(read).flatten();
-    time.ok_or_else(|| de::Error::custom("not a cluster time that `CommitTime` wrote"))
+        let mut times = Document::from_reader(&*bytes).ok()?;
+        let cluster_time = bson::Deserializer::new(times.remove("c")?);
+        Some(Self {
+            operation_time: times.get_timestamp("o").ok()?,
+            cluster_time: ClusterTime::deserialize(cluster_time).ok()?,
+        })
+    }
+}
+
+/// BSON in hex, because the server checks the BSON types in a cluster time's signature.
+impl fmt::Display for CommitTime {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let cluster_time = self.cluster_time.serialize(bson::Serializer::new());
+        let cluster_time = cluster_time.map_err(|_| fmt::Error)?;
+        let (times, mut bytes) = (bson::doc! { "o": self.operation_time, "c": cluster_time }, Vec::new());
+        times.to_writer(&mut bytes).map_err(|_| fmt::Error)?;
+        f.write_str(FORMAT)?;
+        bytes.iter().try_for_each(|byte| write!(f, "{byte:02x}"))
+    }
+}
+
+impl FromStr for CommitTime {
+    type Err = ParseCommitTimeError;
+
+    fn from_str(text: &str) -> Result<Self, ParseCommitTimeError> {
+        Self::parse(text).ok_or(ParseCommitTimeError)
+    }
+}
+
+impl Serialize for CommitTime {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for CommitTime {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let text = String::deserialize(deserializer)?;
+        text.parse().map_err(de::Error::custom)
+    }
 }

@@ -3,7 +3,6 @@
 use metrics::{counter, histogram};
 
 use super::{AttemptReport, Observer, Report};
-use crate::Resolution;
 
 pub(super) struct Metrics;
 
@@ -16,11 +15,7 @@ impl Observer for Metrics {
                 .increment(1);
         }
         if let Some(found) = attempt.outcome_check {
-            let result = match found {
-                Resolution::Committed => "committed",
-                Resolution::Aborted => "aborted",
-                Resolution::Unknown => "unknown",
-            };
+            let result = found.as_str();
             counter!("mongo_txn_outcome_checks_total", "name" => name(), "result" => result)
                 .increment(1);
         }

@@ -7,7 +7,7 @@ mod metrics;
 mod recorder;
 mod report;
 
-pub use commit_time::CommitTime;
+pub use commit_time::{CommitTime, ParseCommitTimeError};
 pub(crate) use latency::LatencyRecord;
 pub use latency::{Latency, TooFewSamples};
 pub(crate) use recorder::Recorder;
@@ -15,7 +15,7 @@ pub use report::{AttemptReport, Outcome, Report, Warning};
 
 /// Watches a [`Runner`](crate::Runner)'s calls. It cannot change a decision, not even by panicking.
 ///
-/// Its methods run on the call's own task, so they should be quick.
+/// Its methods run in the call's path, on its task or its commit's, so they should be quick.
 pub trait Observer: Send + Sync + 'static {
     /// An attempt ended, well or badly. `call` is the report so far.
     fn attempt_ended(&self, call: &Report, attempt: &AttemptReport) {

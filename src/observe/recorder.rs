@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use tracing::{Span, field};
 
 use super::{AttemptReport, Observer, Outcome, Report, Warning};
-use crate::{Phase, Reason};
+use crate::{Phase, Reason, Resolution, policy::milliseconds};
 
 pub(crate) struct Recorder {
     pub report: Report,
@@ -119,7 +119,7 @@ impl Recorder {
                     category = attempt.category.map(|category| category.as_str()),
                     server_code = attempt.server_code,
                     timeout = attempt.timeout.map(field::display),
-                    outcome_check = attempt.outcome_check.map(field::debug),
+                    outcome_check = attempt.outcome_check.map(Resolution::as_str),
                     will_retry = pause.is_some(),
                     pause_ms = pause.map(milliseconds),
                     spent_ms = milliseconds(self.report.elapsed),
@@ -211,12 +211,9 @@ impl Recorder {
 impl Drop for Recorder {
     fn drop(&mut self) {
         if !self.delivered {
+            self.end_attempt(None, Duration::ZERO, true);
             self.report.late = self.report.outcome != Outcome::Unfinished;
             self.announce();
         }
     }
-}
-
-fn milliseconds(duration: Duration) -> f64 {
-    duration.as_micros() as f64 / 1e3
 }

@@ -2,14 +2,16 @@
 
 use std::{fmt, time::Duration};
 
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
-use crate::{Category, CommitTime, Limit, Phase, Reason, Resolution};
+use crate::{Category, CommitTime, Limit, Phase, Reason, Resolution, policy::milliseconds};
 
 const FIRST_KEPT: usize = 8;
 const MOST_KEPT: usize = 32;
 
 /// What happened in one call. It holds no document values, keys or credentials.
+///
+/// Its durations serialize as milliseconds, under names such as `elapsed_ms`.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Report {
@@ -28,8 +30,10 @@ pub struct Report {
     /// The attempts in order: all of them up to 32, and past that the first 8 and the last 24.
     pub history: Vec<AttemptReport>,
     /// The time from start to end.
+    #[serde(rename = "elapsed_ms", serialize_with = "crate::policy::as_ms")]
     pub elapsed: Duration,
     /// The part of it spent waiting in the queue.
+    #[serde(rename = "queued_ms", serialize_with = "crate::policy::as_ms")]
     pub queued: Duration,
     /// Where the commit, or the replayed one, is visible in the cluster's history.
     pub commit_time: Option<CommitTime>,
@@ -95,6 +99,12 @@ impl Outcome {
     }
 }
 
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.as_str())
+    }
+}
+
 /// What happened in one attempt. Its id is the call's id, a hyphen and its number.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
@@ -112,11 +122,18 @@ pub struct AttemptReport {
     /// What the outcome check found, if the commit's first answer left doubt.
     pub outcome_check: Option<Resolution>,
     /// The pause before the next attempt, or `None` if there was to be no other.
+    #[serde(rename = "pause_ms", serialize_with = "as_optional_ms")]
     pub pause: Option<Duration>,
     /// How long it took, with its commit and outcome check.
+    #[serde(rename = "duration_ms", serialize_with = "crate::policy::as_ms")]
     pub duration: Duration,
     /// The time left to the deadline when it ended.
+    #[serde(rename = "remaining_ms", serialize_with = "crate::policy::as_ms")]
     pub remaining: Duration,
+}
+
+fn as_optional_ms<S: Serializer>(pause: &Option<Duration>, out: S) -> Result<S::Ok, S::Error> {
+    pause.map(milliseconds).serialize(out)
 }
 
 /// Something that did not change a call's answer but deserves a look. Each is also logged.

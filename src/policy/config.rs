@@ -17,6 +17,11 @@ const LARGEST_RESULT: usize = 15 << 20;
 
 /// Everything about a [`Runner`](crate::Runner) that an operator can change without recompiling.
 /// It deserializes from any self-describing format, alone or as a field of your own config.
+/// Pass it to [`Runner::builder_from`](crate::Runner::builder_from).
+///
+/// Its keys are `policy`, `profiles.NAME`, `retry_budget` and `receipts`. Those of a policy are named
+/// after the methods of [`PolicyBuilder`](crate::PolicyBuilder) and [`Backoff`], and `docs/config.md`
+/// in the crate's source lists them all.
 ///
 /// # Example
 ///

@@ -41,11 +41,13 @@ pub struct Ledger {
     /// The lines, which add up to `total`.
     pub entries: Vec<LedgerEntry>,
     /// The most time that attempts and pauses can take.
+    #[serde(rename = "retrying_ms", serialize_with = "crate::policy::as_ms")]
     pub retrying: Duration,
     /// `Some(Limit::Deadline)` if the deadline cuts the retries short, `None` if the retry limits
     /// are reached first.
     pub cut_short_by: Option<Limit>,
     /// The longest that the call can take, whatever happens.
+    #[serde(rename = "total_ms", serialize_with = "crate::policy::as_ms")]
     pub total: Duration,
 }
 
@@ -56,12 +58,13 @@ pub struct LedgerEntry {
     /// What the time is spent on.
     pub item: LedgerItem,
     /// The most that it can take.
+    #[serde(rename = "duration_ms", serialize_with = "crate::policy::as_ms")]
     pub duration: Duration,
 }
 
 /// What a [`LedgerEntry`] is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
+#[serde(rename_all = "snake_case", tag = "kind", content = "of")]
 #[non_exhaustive]
 pub enum LedgerItem {
     /// The attempt with this number, from 1.

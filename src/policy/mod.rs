@@ -19,7 +19,7 @@ pub use builder::PolicyBuilder;
 pub use config::Config;
 pub(crate) use config::ReceiptSettings;
 pub use ledger::{Ledger, LedgerEntry, LedgerItem};
-pub(crate) use values::Human;
+pub(crate) use values::{Human, as_ms, milliseconds};
 
 use crate::Category;
 

@@ -2,7 +2,7 @@
 
 use std::{fmt, marker::PhantomData, time::Duration};
 
-use serde::{Deserialize, Deserializer, de};
+use serde::{Deserialize, Deserializer, Serializer, de};
 
 /// A duration with its unit, such as `250ms`, `1.5s` or `2 min`.
 #[derive(Clone, Copy, Debug)]
@@ -18,6 +18,14 @@ impl fmt::Display for Human {
         };
         f.pad(&text)
     }
+}
+
+pub(crate) fn milliseconds(duration: Duration) -> f64 {
+    duration.as_micros() as f64 / 1e3
+}
+
+pub(crate) fn as_ms<S: Serializer>(duration: &Duration, out: S) -> Result<S::Ok, S::Error> {
+    out.serialize_f64(milliseconds(*duration))
 }
 
 /// A number of retries, or `"unlimited"`.
@@ -112,6 +120,11 @@ struct WrittenVisitor<T>(PhantomData<T>);
 
 impl<T: Written> WrittenVisitor<T> {
     fn read<E: de::Error>(self, text: &str, found: de::Unexpected<'_>) -> Result<T, E> {
+        // Some people and libraries write months that way, and others minutes.
+        let mut units = text.split(|c: char| !c.is_alphabetic());
+        if units.any(|unit| unit == "M") {
+            return Err(E::custom("the unit `M` is ambiguous: write `min`, or give days"));
+        }
         T::from_text(&text.trim().to_lowercase()).ok_or_else(|| E::invalid_value(found, &self))
     }
 }

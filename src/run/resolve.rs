@@ -123,7 +123,7 @@ impl Unresolved {
     /// Claims the key and gives it up again in one transaction. A read that finds no receipt proves
     /// nothing, but this write cannot commit while any earlier claim still can.
     async fn probe_key(&self, claim: &Claim, limit: Duration) -> Option<Option<Stored>> {
-        let named = Named::new("resolve".to_owned());
+        let named = Named::new("mongo_txn_resolve".to_owned());
         let mut plan = Plan::new(self.services.clone(), named, within(limit));
         let probe = Arc::new(Claim::void(claim.store.clone(), claim.key.clone()));
         (plan.claim, plan.allow_nested) = (Some(probe.clone()), true);

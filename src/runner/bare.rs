@@ -24,6 +24,8 @@ static CALL_SITES: Mutex<BTreeMap<LineColumnFile, Arc<Named>>> = Mutex::new(BTre
 /// await each to its end, return every driver error and not block its thread. Use a
 /// [`Runner`](crate::Runner) for other limits, idempotency keys or telemetry.
 ///
+/// If the compiler cannot infer the closure's error type, end it with `Ok::<_, MyError>(value)`.
+///
 /// The commit runs on a task of its own. If this future is dropped once the commit is sent, that
 /// task still finds out the result, runs the hooks and logs it, and `Client::shutdown()` waits.
 ///

@@ -25,7 +25,9 @@ type Profile = Box<dyn FnOnce(PolicyBuilder) -> PolicyBuilder + Send>;
 /// # fn example(db: mongodb::Database) -> Result<(), mongo_txn::ConfigError> {
 /// let runner = Runner::builder(&db)
 ///     .policy(Policy::interactive())
-///     .profile("import", |policy| policy.deadline(Duration::from_secs(120)))
+///     .profile("import", |policy| {
+///         policy.deadline(Duration::from_secs(120)).attempt_limit(Duration::from_secs(50))
+///     })
 ///     .build()?;
 /// # Ok(()) }
 /// ```
@@ -39,24 +41,18 @@ pub struct RunnerBuilder {
 }
 
 impl RunnerBuilder {
-    pub(super) fn new(database: &Database) -> Self {
+    pub(super) fn new(database: &Database, config: Config) -> Self {
         Self {
             database: database.clone(),
-            config: Config::default(),
+            config,
             profiles: Vec::new(),
             services: Services::new(database.client().clone()),
             observers: Vec::new(),
         }
     }
 
-    /// Takes the policy, the profiles, the retry budget and the receipt settings from `config`,
-    /// replacing any that were set before. Later calls override it.
-    pub fn config(mut self, config: Config) -> Self {
-        (self.config, self.profiles) = (config, Vec::new());
-        self
-    }
-
-    /// The policy of transactions that have no profile.
+    /// The policy of transactions that have no profile, and the base of those set here. Profiles
+    /// that came in a [`Config`] keep the base that it gave them.
     pub fn policy(mut self, policy: Policy) -> Self {
         self.config.policy = policy;
         self
@@ -140,7 +136,7 @@ impl RunnerBuilder {
     }
 
     /// How long the receipts written from now on are kept. The default is 7 days.
-    pub fn retention(mut self, retention: Duration) -> Self {
+    pub fn receipts_retention(mut self, retention: Duration) -> Self {
         self.config.receipts.retention = retention;
         self
     }

@@ -44,7 +44,7 @@ impl Runner {
     /// can commit under it afterwards.
     ///
     /// If an attempt holds the key, this waits for it to commit or abort. It runs as a transaction
-    /// named `settle`, which can have a profile. A key whose receipt has expired is voided too.
+    /// named `mongo_txn_settle`, which can have a profile. A key whose receipt has expired is voided too.
     ///
     /// # Errors
     ///
@@ -55,7 +55,7 @@ impl Runner {
         key: &str,
     ) -> Result<Settlement<T>, ReceiptError> {
         check_key(key).map_err(refused)?;
-        let mut plan = self.plan("settle");
+        let mut plan = self.plan("mongo_txn_settle");
         plan.claim = Some(Arc::new(Claim::void(self.0.store.clone(), key.to_owned())));
         let keyed = Keyed::any_receipt();
         let nothing = async |_: &mut Txn| Ok::<_, MongoError>(None);

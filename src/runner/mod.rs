@@ -78,11 +78,17 @@ impl Runner {
 
     /// A builder for a runner with other settings.
     pub fn builder(database: &Database) -> RunnerBuilder {
-        RunnerBuilder::new(database)
+        Self::builder_from(database, Config::default())
+    }
+
+    /// A builder that starts from `config`, as read from a file.
+    pub fn builder_from(database: &Database, config: Config) -> RunnerBuilder {
+        RunnerBuilder::new(database, config)
     }
 
     /// Begins a call. `name` picks a profile, labels telemetry and is part of a keyed request, so
-    /// it should name the kind of work, such as `"transfer"`, and hold no ids.
+    /// it should name the kind of work, such as `"transfer"`, and hold no ids. Names that
+    /// start with `mongo_txn_` are the crate's own.
     pub fn transaction<'a>(&self, name: &str) -> Transaction<'a> {
         Transaction::new(self.clone(), self.plan(name))
     }

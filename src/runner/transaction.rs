@@ -12,7 +12,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use super::Runner;
 use crate::{
-    CommitTime, Error, Reason, Receipt, Report, Txn, TxnError, codec,
+    CommitTime, Error, Policy, Reason, Receipt, Report, Txn, TxnError, codec,
     error::Refusal,
     queue::Line,
     receipt::{Claim, Keyed, check_key},
@@ -58,9 +58,16 @@ macro_rules! settings {
     ($($builder:ident),*) => {$(
         impl<'a> $builder<'a> {
             /// The time for this whole call, in place of the policy's. It counts from the first
-            /// poll of `run`.
+            /// poll of `run`. It does not raise the attempt limit.
             pub fn deadline(mut self, deadline: Duration) -> Self {
                 self.call.plan.policy.deadline = deadline;
+                self
+            }
+
+            /// The policy for this call, in place of its profile. It replaces an earlier
+            /// [`deadline`](Self::deadline).
+            pub fn policy(mut self, policy: Policy) -> Self {
+                self.call.plan.policy = policy;
                 self
             }
 
@@ -96,9 +103,11 @@ macro_rules! settings {
                 self
             }
 
-            /// Makes the transaction see everything up to an earlier [`Report::commit_time`].
+            /// Makes the transaction see everything up to an earlier [`Report::commit_time`]. Of
+            /// several, the latest counts.
             pub fn after(mut self, time: CommitTime) -> Self {
-                self.call.plan.after = Some(time);
+                let times = self.call.plan.after.take().into_iter().chain([time]);
+                self.call.plan.after = times.max_by_key(CommitTime::operation_time);
                 self
             }
 

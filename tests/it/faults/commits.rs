@@ -56,7 +56,9 @@ async fn a_silent_commit_meets_the_commit_limit_and_is_sent_again() {
 #[tokio::test]
 async fn write_concern_errors_come_with_committed_data() {
     for code in [50, 64, 79, 100, 11601, 11602] {
-        let rig = Rig::new().await;
+        // After a feigned failover only the next heartbeat tells the driver that all is well.
+        let cluster = mongo_txn::testing::Cluster::shared().await;
+        let rig = Rig::with_uri_options(cluster, "&heartbeatFrequencyMS=500").await;
         let unmet = doc! { "writeConcernError": { "code": code, "errmsg": "not replicated" } };
         let _failing = rig.fail(COMMIT, times(3), unmet).await;
         let answer = rig.run(rig.call()).await;

@@ -106,12 +106,14 @@ async fn a_commit_time_survives_json_and_starts_a_later_call_after_it() {
     let json = serde_json::to_string(&report.commit_time).unwrap();
     let time: CommitTime = serde_json::from_str(&json).unwrap();
     assert_eq!(Some(&time), report.commit_time.as_ref());
+    let text = time.to_string();
+    assert!(text[..text.len() - 2].parse::<CommitTime>().is_err());
 
     let written = reader.client.database(writer.db.name());
     let written = written.collection::<Document>("counters");
     let call = reader.call().after(time.clone());
     let a = call.run(async |txn| written.find_one(doc! { "_id": "a" }).session(txn).await);
     assert_eq!(a.await.unwrap(), Some(doc! { "_id": "a", "n": 1 }));
-    let after = doc! { "level": "snapshot", "afterClusterTime": time.operation_time };
+    let after = doc! { "level": "snapshot", "afterClusterTime": time.operation_time() };
     assert_eq!(field(&reader.sent("find")[0], "readConcern"), &after);
 }
