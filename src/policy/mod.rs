@@ -97,7 +97,7 @@ const fn secs(seconds: u64) -> Duration {
     Duration::from_secs(seconds)
 }
 
-const CONFLICTS: Backoff = Backoff::exponential(ms(2), ms(500)).factor(1.3);
+const CONFLICTS: Backoff = Backoff::exponential(ms(5), ms(500)).factor(1.3);
 const ABORTS: Backoff = Backoff::exponential(ms(10), ms(100)).retries(4);
 
 /// A minute in all, with 5 s to connect, 30 s for an attempt and 10 s for a send of the commit.

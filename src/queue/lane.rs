@@ -30,7 +30,7 @@ const SERIAL_AFTER: u32 = 12;
 const MOST_DOUBLINGS: u32 = 6;
 
 /// While serial, a first attempt skips the line once in this many commits, to find out if that is still right.
-const SCOUT_EVERY: u32 = 12;
+const SCOUT_EVERY: u32 = 16;
 
 /// Conflicts with no retry committing that show that waiting does not help, as when another
 /// process holds the document. A serial lane in which no retry has yet committed gives up sooner.

@@ -28,7 +28,7 @@ use crate::lock;
 
 /// Through a conflict's pause of up to this long a call keeps its turn. The conflict was with
 /// another process, which the next in line would only run into as well.
-const LONGEST_HELD_PAUSE: Duration = Duration::from_millis(15);
+const LONGEST_HELD_PAUSE: Duration = Duration::from_millis(30);
 
 /// A call's rank in every line: lower is older. It keeps it across its attempts.
 type Age = u64;
