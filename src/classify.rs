@@ -169,7 +169,7 @@ pub(crate) fn deployment_fault(error: &MongoError) -> Option<Reason> {
         ErrorKind::SessionsNotSupported => Some(Reason::NotReplicaSet),
         ErrorKind::IncompatibleServer { .. }
         | ErrorKind::InvalidTlsConfig { .. }
-        | ErrorKind::Shutdown => Some(Reason::Permanent),
+        | ErrorKind::Shutdown => Some(Reason::PermanentError),
         _ => None,
     });
     by_kind.or_else(|| {

@@ -73,7 +73,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use classify::{Category, Phase, classify, server_code};
 pub use error::{Error, Failure, InDoubt, Reason, ReceiptError, Resolution, TxnError};
 pub use observe::{
-    AttemptReport, CommitTime, Latency, Observer, Outcome, ParseCommitTimeError, Report, TooFewSamples, Warning,
+    AttemptReport, CommitTime, Latency, Observer, Outcome, ParseCommitTimeError, Report,
+    TooFewSamples, Warning,
 };
 pub use policy::{
     Backoff, Config, ConfigError, Ledger, LedgerEntry, LedgerItem, Limit, Policy, PolicyBuilder,

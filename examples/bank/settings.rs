@@ -73,7 +73,7 @@ impl Settings {
     fn build(&self, client: &Client, config: Config, base: Policy) -> Result<Runner, ConfigError> {
         let database = client.default_database();
         let database = database.unwrap_or_else(|| client.database(DEFAULT_DATABASE));
-        let mut builder = Runner::builder(&database).config(config.clone());
+        let mut builder = Runner::builder_from(&database, config.clone());
         for (name, profile) in config.profiles() {
             let profile = self.with_deadline(profile)?;
             builder = builder.profile(name, move |_| profile.to_builder());

@@ -92,7 +92,9 @@ impl Decider {
             return self.weigh(doubt, event, now, spend);
         }
         match event {
-            Event::Ready | Event::WorkDone if self.too_late(now) => self.give_up(Reason::Deadline),
+            Event::Ready | Event::WorkDone if self.too_late(now) => {
+                self.give_up(Reason::DeadlineExceeded)
+            }
             Event::Ready => {
                 let until = now.saturating_add(self.policy.attempt_limit);
                 let until = until.min(self.policy.deadline);
@@ -145,7 +147,9 @@ impl Decider {
                 let pause = BUSY_KEY.pause(self.busy_waits, self.rng.f64());
                 (pause.unwrap_or_default(), None, false)
             }
-            Fault::Transient { .. } if self.too_late(now) => return self.give_up(Reason::Deadline),
+            Fault::Transient { .. } if self.too_late(now) => {
+                return self.give_up(Reason::DeadlineExceeded);
+            }
             Fault::Transient {
                 category,
                 hint,
@@ -169,7 +173,7 @@ impl Decider {
             }
         };
         if self.too_late(now.saturating_add(pause)) {
-            return self.give_up(Reason::Deadline);
+            return self.give_up(Reason::DeadlineExceeded);
         }
         if costs && !spend() {
             return self.give_up(Reason::RetryBudgetEmpty);
@@ -227,7 +231,9 @@ impl Decider {
             Evidence::OtherReceipt => return Step::Finish(Verdict::Replay),
             Evidence::Denied { majority, age } if majority && age < RECORD_TRUSTED_FOR => {
                 self.doubt = None;
-                let fault = doubt.if_aborted.unwrap_or(Fault::Fatal(Reason::Permanent));
+                let fault = doubt
+                    .if_aborted
+                    .unwrap_or(Fault::Fatal(Reason::PermanentError));
                 return self.after_failure(fault, now, spend);
             }
             Evidence::Denied { .. } | Evidence::None => {}

@@ -34,7 +34,7 @@ macro_rules! reasons {
 }
 
 reasons! {
-    Deadline = "deadline_exceeded",
+    DeadlineExceeded = "deadline_exceeded",
         "the deadline left no time to finish",
         "check that the server is reachable and keeping up, or allow more time";
     QueueTimeout = "queue_timeout",
@@ -49,7 +49,7 @@ reasons! {
     ServerUnhealthy = "server_unhealthy",
         "the server did not pass its health check before the deadline",
         "look at its load, memory and disk";
-    Unavailable = "server_unavailable",
+    ServerUnavailable = "server_unavailable",
         "the server could not be reached or was too busy to answer",
         "check the connection string and the server, and try again";
     KeptAborting = "kept_aborting",
@@ -70,10 +70,10 @@ reasons! {
     TooLarge = "too_large",
         "the transaction is too large for the server's cache",
         "split the work into smaller transactions";
-    Permanent = "permanent_error",
+    PermanentError = "permanent_error",
         "the driver returned an error that no retry can help",
         "see `driver_error()` for its full text";
-    Nested = "nested_call",
+    NestedCall = "nested_call",
         "the call is nested in another call's closure, so the two transactions could conflict for ever",
         "pass the outer `txn` down or move the call out; if they are independent, use a runner's `allow_nested()`";
     EndedByClosure = "ended_by_closure",

@@ -55,7 +55,9 @@ impl CommitTime {
     }
 
     fn parse(text: &str) -> Option<Self> {
-        let hex = text.strip_prefix(FORMAT).filter(|hex| hex.len() <= LONGEST_TEXT)?;
+        let hex = text
+            .strip_prefix(FORMAT)
+            .filter(|hex| hex.len() <= LONGEST_TEXT)?;
         let byte = |at| u8::from_str_radix(hex.get(at..at + 2)?, 16).ok();
         let bytes: Vec<u8> = (0..hex.len()).step_by(2).map(byte).collect::<Option<_>>()?;
         let mut times = Document::from_reader(&*bytes).ok()?;
@@ -72,7 +74,10 @@ impl fmt::Display for CommitTime {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let cluster_time = self.cluster_time.serialize(bson::Serializer::new());
         let cluster_time = cluster_time.map_err(|_| fmt::Error)?;
-        let (times, mut bytes) = (bson::doc! { "o": self.operation_time, "c": cluster_time }, Vec::new());
+        let (times, mut bytes) = (
+            bson::doc! { "o": self.operation_time, "c": cluster_time },
+            Vec::new(),
+        );
         times.to_writer(&mut bytes).map_err(|_| fmt::Error)?;
         f.write_str(FORMAT)?;
         bytes.iter().try_for_each(|byte| write!(f, "{byte:02x}"))

@@ -123,7 +123,9 @@ impl<T: Written> WrittenVisitor<T> {
         // Some people and libraries write months that way, and others minutes.
         let mut units = text.split(|c: char| !c.is_alphabetic());
         if units.any(|unit| unit == "M") {
-            return Err(E::custom("the unit `M` is ambiguous: write `min`, or give days"));
+            return Err(E::custom(
+                "the unit `M` is ambiguous: write `min`, or give days",
+            ));
         }
         T::from_text(&text.trim().to_lowercase()).ok_or_else(|| E::invalid_value(found, &self))
     }

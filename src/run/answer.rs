@@ -32,7 +32,7 @@ pub(super) fn of<T, E>(
             let note = call.trouble.note.take();
             let notes = Vec::from_iter([why.cause().to_owned()].into_iter().chain(note));
             call.trouble.note = Some(notes.join(", "));
-            if why == Reason::Deadline {
+            if why == Reason::DeadlineExceeded {
                 call.trouble.timeout = Some(Limit::Deadline);
             }
             let resolver = Unresolved::by_key(&call);

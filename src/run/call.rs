@@ -211,7 +211,7 @@ impl Call {
         let Some(category) = category else {
             return match (deployment_fault(error), phase) {
                 (None, Phase::Work) => Fault::Rejected,
-                (reason, _) => Fault::Fatal(reason.unwrap_or(Reason::Permanent)),
+                (reason, _) => Fault::Fatal(reason.unwrap_or(Reason::PermanentError)),
             };
         };
         let strain = match (category, &*error.kind) {
@@ -271,10 +271,10 @@ impl Call {
     /// Ends the call with an error of this crate's.
     pub fn into_details(mut self: Box<Self>, outcome: Outcome, mut reason: Reason) -> Box<Details> {
         let (queued, elapsed) = (self.recorder.report.queued, self.recorder.started());
-        if reason == Reason::Deadline && queued > elapsed.elapsed() / 2 {
+        if reason == Reason::DeadlineExceeded && queued > elapsed.elapsed() / 2 {
             reason = Reason::QueueTimeout;
         }
-        if let Reason::Deadline
+        if let Reason::DeadlineExceeded
         | Reason::QueueTimeout
         | Reason::ServerUnhealthy
         | Reason::CommitUnconfirmed = reason

@@ -67,7 +67,7 @@ where
     if INSIDE_CLOSURE.try_with(|()| ()).is_ok() {
         // It could otherwise wait in line behind the call that is waiting for it.
         plan.line = Line::None;
-        refusal = refusal.or((!plan.allow_nested).then(|| Reason::Nested.into()));
+        refusal = refusal.or((!plan.allow_nested).then(|| Reason::NestedCall.into()));
     }
     let named = plan.named.clone();
     let mut call = Call::start(*plan);
@@ -137,14 +137,17 @@ async fn wait(
     if !pause.is_zero()
         && let Err(interrupt) = cancel.within(deadline, sleep(pause)).await
     {
-        return stopped(interrupt, Reason::Deadline);
+        return stopped(interrupt, Reason::DeadlineExceeded);
     }
     let arrived = Instant::now();
     let entered = cancel.within(deadline, call.place.enter()).await;
     if entered != Ok(false) {
         call.recorder.report.queued += arrived.elapsed();
     }
-    entered.map_or_else(|why| stopped(why, Reason::Deadline), |_| Event::Ready)
+    entered.map_or_else(
+        |why| stopped(why, Reason::DeadlineExceeded),
+        |_| Event::Ready,
+    )
 }
 
 /// `None` if the commit's task was lost, as when the runtime shuts down.

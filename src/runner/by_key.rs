@@ -94,7 +94,7 @@ async fn within<T>(
             timeout: Some(Limit::Deadline),
             ..Trouble::default()
         };
-        return Err(receipt_error(Reason::Deadline, trouble));
+        return Err(receipt_error(Reason::DeadlineExceeded, trouble));
     };
     done.map_err(driver_failed)
 }
@@ -102,8 +102,8 @@ async fn within<T>(
 fn driver_failed(error: MongoError) -> ReceiptError {
     let category = classify(&error, Phase::Receipt);
     let reason = match category {
-        Some(_) => Reason::Unavailable,
-        None => deployment_fault(&error).unwrap_or(Reason::Permanent),
+        Some(_) => Reason::ServerUnavailable,
+        None => deployment_fault(&error).unwrap_or(Reason::PermanentError),
     };
     let trouble = Trouble {
         category,

@@ -43,8 +43,7 @@ impl Stage {
         let proxy = Proxy::start(cluster).await?;
         let connect = settings.connect_with(proxy.uri(), Policy::default(), |_| ());
         let (unobserved, retries) = (connect.await?, Arc::<Retries>::default());
-        let runner = Runner::builder(unobserved.database())
-            .config(unobserved.config().clone())
+        let runner = Runner::builder_from(unobserved.database(), unobserved.config().clone())
             .observer(retries.clone());
         Ok(Self {
             bank: Bank::new(runner.build().map_err(Problem::usage)?),

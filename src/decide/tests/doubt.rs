@@ -95,7 +95,10 @@ fn proof_that_comes_at_the_deadline_still_counts() {
     let at_deadline = |event| committing(unkeyed(Policy::builder())).on(event, secs(60));
     let committed = at_deadline(Event::Answer(Evidence::Committed, None));
     assert_eq!(committed, Step::Finish(Verdict::Committed));
-    assert_eq!(at_deadline(denial(true, START)), failed(Reason::Deadline));
+    assert_eq!(
+        at_deadline(denial(true, START)),
+        failed(Reason::DeadlineExceeded)
+    );
     assert_eq!(at_deadline(SILENCE), UNCONFIRMED);
 }
 
@@ -147,7 +150,7 @@ fn a_proved_abort_with_no_known_cause_is_not_retried() {
     let (majority, age) = (true, START);
     let bare = Event::Answer(Evidence::Denied { majority, age }, None);
     let step = committing(unkeyed(Policy::builder())).on(bare, START);
-    assert_eq!(step, failed(Reason::Permanent));
+    assert_eq!(step, failed(Reason::PermanentError));
 }
 
 #[test]

@@ -119,7 +119,7 @@ fn a_retry_that_is_not_taken_costs_no_token() {
     let overload = strained(ServerResource, Strain::Overload);
     for (backoff, reason) in [
         (Backoff::none(), Reason::RetriesExhausted),
-        (Backoff::fixed(secs(600)), Reason::Deadline),
+        (Backoff::fixed(secs(600)), Reason::DeadlineExceeded),
     ] {
         let step = unkeyed(retrying_all(backoff)).next(overload, START, || panic!("spent"));
         assert_eq!(step, failed(reason));
@@ -134,12 +134,18 @@ fn nothing_new_starts_within_the_commit_margin() {
         let (in_time, until) = (too_late - ms(1), deadline);
         assert_eq!(at(Event::Ready, in_time), Step::Attempt { until });
         assert!(matches!(at(Event::WorkDone, in_time), Step::Ask { .. }));
-        assert_eq!(at(Event::Ready, too_late), failed(Reason::Deadline));
-        assert_eq!(at(Event::WorkDone, too_late), failed(Reason::Deadline));
+        assert_eq!(at(Event::Ready, too_late), failed(Reason::DeadlineExceeded));
+        assert_eq!(
+            at(Event::WorkDone, too_late),
+            failed(Reason::DeadlineExceeded)
+        );
 
         let lock = Event::Failed(transient(Lock));
         assert_eq!(pause_of(at(lock, in_time - ms(10))), ms(10));
-        assert_eq!(at(lock, too_late - ms(10)), failed(Reason::Deadline));
+        assert_eq!(
+            at(lock, too_late - ms(10)),
+            failed(Reason::DeadlineExceeded)
+        );
     }
 }
 
@@ -147,7 +153,7 @@ fn nothing_new_starts_within_the_commit_margin() {
 fn an_attempt_cut_off_by_the_deadline_blames_the_deadline() {
     let mut decider = unkeyed(retrying_all(Backoff::none()));
     let step = decider.on(Event::Failed(transient(Network)), secs(60));
-    assert_eq!(step, failed(Reason::Deadline));
+    assert_eq!(step, failed(Reason::DeadlineExceeded));
 }
 
 #[test]
@@ -172,7 +178,7 @@ fn the_longest_durations_do_not_overflow() {
     let attempt = Step::Attempt { until: most };
     assert_eq!(decider.on(Event::Ready, late), attempt);
     assert_eq!(pause_of(decider.on(lock, late)), secs(1));
-    assert_eq!(decider.on(lock, late), failed(Reason::Deadline));
+    assert_eq!(decider.on(lock, late), failed(Reason::DeadlineExceeded));
 
     let (ask, at, until) = (Ask::Commit, late, late + secs(5));
     let step = unkeyed(policy).on(Event::WorkDone, late);

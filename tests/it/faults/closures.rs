@@ -215,7 +215,10 @@ async fn a_nested_call_is_refused_unless_it_is_allowed() {
         rig.work(txn).await?;
         let inner = with_retry(&rig.client, async |txn| rig.work(txn).await);
         let refusal = failure(inner.await);
-        assert_eq!((refusal.reason(), refusal.attempts()), (Reason::Nested, 0));
+        assert_eq!(
+            (refusal.reason(), refusal.attempts()),
+            (Reason::NestedCall, 0)
+        );
         assert_says(refusal, "allow_nested()");
 
         let allowed = rig.call().allow_nested();

@@ -94,7 +94,7 @@ async fn the_deadline_cuts_off_a_closure_and_frees_its_locks() {
         pending::<Result<(), MongoError>>().await
     });
     let failure = failure(call.await);
-    assert_eq!(failure.reason(), Reason::Deadline);
+    assert_eq!(failure.reason(), Reason::DeadlineExceeded);
     assert_eq!(failure.timeout(), Some(Limit::Deadline));
     rig.assert_ran_and_left_nothing(1).await;
 }
@@ -111,7 +111,7 @@ async fn a_call_returns_by_its_deadline_though_its_clean_up_gets_no_answer() {
     let (answer, _) = rig.run(rig.call().deadline(LIMIT)).await;
     assert!(started.elapsed() <= LIMIT, "{:?}", started.elapsed());
     tokio::time::resume();
-    assert_eq!(failure(answer).reason(), Reason::Deadline);
+    assert_eq!(failure(answer).reason(), Reason::DeadlineExceeded);
     assert_eq!(rig.count("a").await, 0);
 }
 
@@ -123,7 +123,7 @@ async fn no_commit_is_sent_with_almost_no_time_left() {
         skip(txn.remaining().saturating_sub(ms(50)));
         Ok::<_, MongoError>(())
     });
-    assert_eq!(failure(call.await).reason(), Reason::Deadline);
+    assert_eq!(failure(call.await).reason(), Reason::DeadlineExceeded);
     assert_eq!(rig.sent(COMMIT), []);
     rig.assert_ran_and_left_nothing(1).await;
 }
@@ -135,7 +135,7 @@ async fn a_pause_that_would_pass_the_deadline_is_not_taken() {
     let call = rig.call_under(telltale().retry(Category::WriteConflict, for_ever));
     let answer = call.run(async |txn| rig.contended_work(txn, 1).await).await;
     let failure = failure(answer);
-    assert_eq!(failure.reason(), Reason::Deadline);
+    assert_eq!(failure.reason(), Reason::DeadlineExceeded);
     assert_eq!(failure.category(), Some(Category::WriteConflict));
     assert!(failure.report().elapsed < Duration::from_secs(30));
     rig.assert_ran_and_left_nothing(1).await;
@@ -163,7 +163,7 @@ async fn a_deadline_of_nothing_fails_without_an_attempt() {
     let rig = Rig::new().await;
     for deadline in [Duration::ZERO, Duration::from_nanos(1)] {
         let failure = failure(rig.run(rig.call().deadline(deadline)).await.0);
-        assert_eq!(failure.reason(), Reason::Deadline);
+        assert_eq!(failure.reason(), Reason::DeadlineExceeded);
     }
     rig.assert_ran_and_stored(0, 0).await;
 }

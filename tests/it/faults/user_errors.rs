@@ -89,7 +89,7 @@ async fn flatten_folds_each_answer_into_the_closures_error() {
     };
     assert!(matches!(flattened(LIMIT, false).await, ShopError::SoldOut));
     let failed = flattened(ms(0), true).await;
-    assert!(matches!(failed, ShopError::Failed(f) if f.reason() == Reason::Deadline));
+    assert!(matches!(failed, ShopError::Failed(f) if f.reason() == Reason::DeadlineExceeded));
 
     rig.commit_then_cut_off();
     let ShopError::Unknown(doubt) = rig.out_of_time(flattened(LIMIT, true)).await else {

@@ -107,11 +107,13 @@ async fn a_request_that_cannot_be_serialized_is_refused() {
 async fn the_retention_must_exceed_the_deadline() {
     let f = Fixture::new().await;
     let deadline = Duration::from_secs(60);
-    let error = Runner::builder(&f.db).retention(deadline).build();
+    let error = Runner::builder(&f.db).receipts_retention(deadline).build();
     let error = error.unwrap_err().to_string();
     assert!(error.contains("retention"), "{error}");
 
-    let runner = Runner::builder(&f.db).retention(2 * deadline).build();
+    let runner = Runner::builder(&f.db)
+        .receipts_retention(2 * deadline)
+        .build();
     let call = keyed(&runner.unwrap(), KEY).deadline(2 * deadline);
     let answer = call.run(never::<()>).await;
     assert_eq!(failed(answer), Reason::RetentionTooShort);

@@ -127,7 +127,10 @@ async fn a_user_with_only_read_write_gets_retention_expiry_settling_and_clean_up
     let runner = Runner::new(&db);
 
     assert_kept_for(&runner, "week", 7 * DAY).await;
-    let changed = Runner::builder(&db).retention(30 * DAY).build().unwrap();
+    let changed = Runner::builder(&db)
+        .receipts_retention(30 * DAY)
+        .build()
+        .unwrap();
     assert_kept_for(&changed, "month", 30 * DAY).await;
     assert_eq!(ok(bump_under(&changed, "week").await), (1, true));
     let settled = runner.settle::<i32>("void").await.unwrap();

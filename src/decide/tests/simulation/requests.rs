@@ -59,7 +59,7 @@ impl World {
                 hint: Some(self.up_to(4)),
                 strain,
             },
-            None => Fault::Fatal(Reason::Permanent),
+            None => Fault::Fatal(Reason::PermanentError),
         }
     }
 
