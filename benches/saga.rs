@@ -13,9 +13,9 @@ use mongodb::bson::oid::ObjectId;
 
 use common::{Accounts, Rounds};
 
-const ROUNDS: usize = 15;
+const ROUNDS: usize = 11;
 /// In each round, for each case.
-const TRANSFERS: usize = 200;
+const TRANSFERS: usize = 100;
 const PAIR: [u32; 2] = [0, 1];
 
 #[derive(Clone, Copy)]

@@ -136,7 +136,7 @@ impl Shop {
 
         let ship = saga
             .action("ship", async |call| self.ship(call).await)
-            .retry(COURIER_RETRIES)
+            .backoff(COURIER_RETRIES)
             .look_up(async |call| self.tell_courier(call, "void").await)
             .undo(async |_, _| Err(ActionError::refused("the parcel has left")));
         let tracking = self.after(Step::Ship, ship.required().await)?;

@@ -66,11 +66,14 @@ pub async fn run(request: Request, settings: &Settings, out: Output) -> Result<E
 }
 
 async fn list(shop: &Shop, status: Option<Status>, out: Output) -> Result<Exit, SagaError> {
-    let (mut rows, mut after) = (Vec::new(), None);
+    let (mut rows, mut search) = (Vec::new(), shop.sagas.list());
+    if let Some(status) = status {
+        search = search.status(status);
+    }
     loop {
-        let page = shop.sagas.list(status, after.as_deref()).await?;
+        let page = search.page().await?;
         let Some(last) = page.last() else { break };
-        after = Some(last.id.clone());
+        search = search.after(&last.id);
         for saga in page {
             let problem = remark(saga.problem.as_deref());
             out.text(format_args!("{:<15}  {:?}{problem}", saga.status, saga.id));
@@ -113,7 +116,8 @@ async fn resume(
 async fn recover(shop: &Shop, out: Output) -> Result<Exit, SagaError> {
     let body = async |saga: &Saga, order| shop.checkout(saga, order).await;
     let (mut exit, mut rows) = (Exit::Success, Vec::new());
-    for (id, ended) in shop.sagas.recover(NAME, body).await? {
+    for recovered in shop.sagas.recover(NAME, body).await? {
+        let (id, ended) = (recovered.id, recovered.result);
         match &ended {
             Ok(report) => describe(report, out),
             Err(error) => out.text(format_args!("{id:?} was not resumed: {error}")),

@@ -25,6 +25,8 @@ use tracing::Instrument;
 pub(crate) use bounds::Cancel;
 pub(crate) use budget::Budget;
 pub(crate) use call::{LONGEST_DEADLINE, Named, Plan, Services};
+#[cfg(feature = "saga")]
+pub(crate) use standing::{Mark, Standing};
 
 use crate::{
     Category, Error, Reason, Receipt, Report, Txn, TxnError,

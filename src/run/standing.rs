@@ -8,7 +8,7 @@ use futures_util::FutureExt;
 use mongodb::ClientSession;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Standing {
+pub(crate) enum Standing {
     Open,
     /// Open, and no command has been sent since the mark.
     Unused,
@@ -25,7 +25,7 @@ pub(super) enum Standing {
 }
 
 /// A session's state at one moment.
-pub(super) struct Mark(String);
+pub(crate) struct Mark(String);
 
 impl Mark {
     pub fn of(session: &ClientSession) -> Self {

@@ -64,7 +64,7 @@ impl Attempts<'_> {
         if self.limit.is_zero() {
             return Some("its attempt limit must be above zero".to_owned());
         }
-        self.backoff.validate("retry").err().map(clip)
+        self.backoff.validate("backoff").err().map(clip)
     }
 
     fn call(&self, entry: &Entry, suffix: &str, attempt: u32, deadline: Instant) -> Call {

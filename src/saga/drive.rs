@@ -46,7 +46,7 @@ pub(super) async fn follow(
             Opened::Found(record) if record.head.lease_until.is_none() => return Ok(record),
             Opened::Found(_) => {}
         }
-        opened = match store.take_over(&name, &id).await? {
+        opened = match store.take_over(&name, &id, Some(&run)).await? {
             Some(held) => held,
             None => {
                 sleep(pause).await;
@@ -79,10 +79,10 @@ impl Driver<'_> {
                 let status = record.head.status.code();
                 tracing::debug!(saga, status, "a saga finished");
             }
-            Ok(None) => self.saga.lease.release().await,
+            Ok(None) => self.saga.lease.release(None).await,
             Err(error) => {
                 tracing::warn!(saga, kind = ?error.kind(), "a worker left a saga unfinished");
-                self.saga.lease.release().await;
+                self.saga.lease.release(Some(error)).await;
             }
         }
         ended

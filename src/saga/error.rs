@@ -40,6 +40,8 @@ pub enum SagaErrorKind {
     Unreadable,
     /// The saga's state could not be read or written, or a write is unconfirmed.
     Unavailable,
+    /// The body panicked during [`recover`](super::Sagas::recover). Other calls pass a panic on.
+    Panicked,
 }
 
 impl SagaErrorKind {
@@ -60,6 +62,7 @@ impl SagaErrorKind {
             Self::WrongStatus => "look at the saga first",
             Self::Unreadable => "upgrade mongo-txn in this process, or inspect the document",
             Self::Unavailable => "the same call is safe to make again",
+            Self::Panicked => "correct the code, or resolve the saga",
         }
     }
 }
@@ -78,6 +81,11 @@ impl SagaError {
         SagaErrorKind::NotFound.because("no saga has this id")
     }
 
+    pub(super) fn without_cancellation(self) -> Self {
+        let lost = "the cancellation was not stored, so the saga may still succeed";
+        self.kind.because(format_args!("{lost}: {}", self.detail))
+    }
+
     /// The driver's text can quote documents, so only its code is kept.
     pub(super) fn driver(error: &MongoError) -> Self {
         SagaErrorKind::Unavailable.because(match server_code(error) {
@@ -93,6 +101,12 @@ impl SagaError {
 /// is then compensated, with that text as its cause.
 #[derive(Debug)]
 pub struct Stop(pub(super) String);
+
+impl fmt::Display for Stop {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
 
 impl<E: Into<BoxError>> From<E> for Stop {
     fn from(error: E) -> Self {
@@ -135,6 +149,12 @@ impl ActionError {
     fn new(verdict: Verdict, why: impl fmt::Display) -> Self {
         let message = clip(why);
         Self { verdict, message }
+    }
+}
+
+impl fmt::Display for ActionError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
     }
 }
 

@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 use super::{
     SagaError, Status,
     error::Abort,
-    limits::{LONGEST_TIME, millis},
+    limits::{LONGEST_TIME, clip, millis},
     record::{Entry, Head, from_now, history_with, step_key},
     store::Store,
 };
@@ -107,9 +107,15 @@ impl Lease {
         }
     }
 
-    /// Lets another worker take over at once.
-    pub async fn release(&self) {
-        let _ = timeout(COURTESY, Box::pin(self.renew(Duration::ZERO))).await;
+    /// Lets another worker take over at once, and leaves word of why this one could not go on.
+    pub async fn release(&self, error: Option<&SagaError>) {
+        let mut fields = doc! { "lease_until": "$$NOW" };
+        if let Some(error) = error {
+            fields.insert("problem", doc! { "$literal": clip(error) });
+        }
+        let release = vec![doc! { "$set": fields }];
+        let update = self.store.heads.update_one(self.own_head(), release);
+        let _ = timeout(COURTESY, update.into_future()).await;
     }
 
     /// Notes a transaction's session in the head, so that a successor can free its locks.

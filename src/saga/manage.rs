@@ -1,17 +1,14 @@
 //! What a person can do about a saga, without its code.
 
-use futures_util::TryStreamExt;
 use mongodb::bson::{Document, doc};
 
 use super::{
-    SagaError, SagaErrorKind, SagaReport, Sagas, Status, Summary,
+    SagaError, SagaErrorKind, SagaReport, Sagas, Status,
     error::Abort,
     limits::{LONGEST_TEXT, check_text},
-    record::{Head, abandoned, history_with, parse},
+    record::{Head, abandoned, history_with},
 };
 use crate::Txn;
-
-const PAGE: i64 = 100;
 
 impl Sagas {
     /// Reads everything that is stored about a saga.
@@ -21,30 +18,6 @@ impl Sagas {
     /// If no saga has this id, or it cannot be read.
     pub async fn show(&self, id: &str) -> Result<SagaReport, SagaError> {
         self.0.load(id).await?.report(Ok)
-    }
-
-    /// Lists up to 100 sagas by id, of one status or of any. For the next page, pass the last id as
-    /// `after`.
-    ///
-    /// # Errors
-    ///
-    /// If the sagas cannot be read.
-    pub async fn list(
-        &self,
-        status: Option<Status>,
-        after: Option<&str>,
-    ) -> Result<Vec<Summary>, SagaError> {
-        let mut filter = doc! { "_id": { "$gt": after.unwrap_or_default() } };
-        if let Some(status) = status {
-            filter.insert("status", status.code());
-        }
-        let search = async {
-            let fields = doc! { "name": 1, "status": 1, "started_at": 1, "problem": 1 };
-            let find = self.0.heads.find(filter).projection(fields).limit(PAGE);
-            find.sort(doc! { "_id": 1 }).await?.try_collect().await
-        };
-        let heads: Vec<Document> = self.0.bounded(search).await?;
-        heads.into_iter().map(parse).collect()
     }
 
     /// Cancels a saga from any process, and returns false if it had already finished.

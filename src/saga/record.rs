@@ -28,15 +28,23 @@ pub(super) struct Head {
     pub slots: u32,
     pub cancelled: bool,
     pub deadline_at: DateTime,
+    pub retention_ms: u64,
     /// Present while the saga wants a worker.
     pub lease_until: Option<DateTime>,
     pub cause: Option<String>,
     pub problem: Option<String>,
-    pub history: Vec<Event>,
+    history: Vec<StoredEvent>,
     #[serde(skip)]
     pub input: Bson,
     #[serde(skip)]
     pub result: Bson,
+}
+
+#[derive(Clone, Deserialize)]
+struct StoredEvent {
+    at: DateTime,
+    what: String,
+    note: Option<String>,
 }
 
 impl Head {
@@ -192,6 +200,8 @@ impl Record {
             error: entry.error,
             undo_error: entry.undo_error,
         });
+        let history = head.history.into_iter();
+        let history = history.map(|StoredEvent { at, what, note }| Event { at, what, note });
         Ok(SagaReport {
             steps: steps.collect(),
             value: succeeded.then(|| read(head.result)).transpose()?,
@@ -202,7 +212,7 @@ impl Record {
             problem: head.problem,
             cancelled: head.cancelled,
             input: head.input,
-            history: head.history,
+            history: history.collect(),
         })
     }
 }

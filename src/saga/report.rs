@@ -5,6 +5,8 @@ use std::fmt;
 use mongodb::bson::{Bson, DateTime};
 use serde::{Deserialize, Serialize};
 
+use super::SagaError;
+
 macro_rules! coded {
     ($(#[$about:meta])* $name:ident { $($(#[$doc:meta])* $variant:ident = $code:literal,)* }) => {
         $(#[$about])*
@@ -84,7 +86,7 @@ pub struct SagaReport<T = Bson> {
     pub value: Option<T>,
     /// Why it was stopped, if it was.
     pub cause: Option<String>,
-    /// Why it needs attention, or needed it when it was resolved.
+    /// Why it needs attention, or why its last worker had to leave it. Resolving keeps this.
     pub problem: Option<String>,
     /// Whether it was cancelled.
     pub cancelled: bool,
@@ -102,6 +104,16 @@ impl<T> SagaReport<T> {
         let steps = self.steps.iter();
         steps.filter(|step| step.state == StepState::Failed)
     }
+}
+
+/// A saga that [`Sagas::recover`](super::Sagas::recover) took up.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Recovered<T = Bson> {
+    /// The saga's id.
+    pub id: String,
+    /// Its report, or why this worker could not finish it.
+    pub result: Result<SagaReport<T>, SagaError>,
 }
 
 /// One step of a [`SagaReport`].
@@ -129,7 +141,7 @@ pub struct StepReport {
 }
 
 /// One line of a saga's history.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Event {
     /// When, by the server's clock.
@@ -141,11 +153,10 @@ pub struct Event {
 }
 
 /// One saga in a list.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Summary {
     /// The saga's id.
-    #[serde(alias = "_id")]
     pub id: String,
     /// The saga's name.
     pub name: String,
@@ -153,6 +164,6 @@ pub struct Summary {
     pub status: Status,
     /// When it started, by the server's clock.
     pub started_at: DateTime,
-    /// Why it needs attention, or needed it when it was resolved.
+    /// Why it needs attention, or why its last worker had to leave it. Resolving keeps this.
     pub problem: Option<String>,
 }

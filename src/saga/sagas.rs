@@ -1,7 +1,8 @@
 //! The entry point: starts sagas and resumes them.
 
 use std::{
-    convert::Infallible, fmt, future::pending, marker::PhantomData, sync::Arc, time::Duration,
+    convert::Infallible, fmt, future::pending, marker::PhantomData, panic::AssertUnwindSafe,
+    sync::Arc, time::Duration,
 };
 
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
@@ -9,7 +10,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use tokio::{sync::watch, time::sleep};
 
 use super::{
-    Saga, SagaError, SagaErrorKind, SagaReport, SagasBuilder, Stop,
+    Recovered, Saga, SagaError, SagaErrorKind, SagaReport, SagasBuilder, Stop,
     drive::{LONGEST_POLL, follow},
     limits::{LONGEST_ID, LONGEST_NAME, check_text, encode},
     record::Record,
@@ -90,6 +91,7 @@ impl Sagas {
     /// of it. Call it at start-up and then regularly, from any number of workers.
     ///
     /// One call takes up to 1,000 sagas, 8 at a time, and leaves out any that another worker gets.
+    /// A body that panics gives an error for its own id, and the others go on.
     ///
     /// # Errors
     ///
@@ -98,7 +100,7 @@ impl Sagas {
         &self,
         name: &str,
         body: F,
-    ) -> Result<Vec<(String, Result<SagaReport<T>, SagaError>)>, SagaError>
+    ) -> Result<Vec<Recovered<T>>, SagaError>
     where
         F: AsyncFnOnce(&Saga, I) -> Result<T, Stop> + Clone,
         I: DeserializeOwned,
@@ -112,12 +114,20 @@ impl Sagas {
             while running.len() < RECOVERED_AT_ONCE
                 && let Some(id) = ids.pop()
             {
-                running.push(self.adopt(name, id).serve(body.clone()));
+                let job = self.adopt(name, id.clone()).serve(body.clone());
+                running.push(
+                    AssertUnwindSafe(job)
+                        .catch_unwind()
+                        .map(|ended| (id, ended)),
+                );
             }
-            match running.next().await {
-                Some((id, Some(ended))) => results.push((id, ended.and_then(Record::typed_report))),
-                Some((_, None)) => {}
-                None => return Ok(results),
+            let Some((id, ended)) = running.next().await else {
+                return Ok(results);
+            };
+            let panicked = |_| Some(Err(SagaErrorKind::Panicked.because("the body panicked")));
+            if let Some(ended) = ended.unwrap_or_else(panicked) {
+                let result = ended.and_then(Record::typed_report);
+                results.push(Recovered { id, result });
             }
         }
     }
@@ -126,15 +136,14 @@ impl Sagas {
         &'a self,
         name: &'a str,
         id: String,
-    ) -> Job<'a, (String, Option<Result<Record, SagaError>>)> {
-        Job::new(async move |passes| {
-            let ended = match self.0.take_over(name, &id).await {
+    ) -> Job<'a, Option<Result<Record, SagaError>>> {
+        Job::new(
+            async move |passes| match self.0.take_over(name, &id, None).await {
                 Ok(Some(held)) => Some(follow(&self.0, held, passes, None).await),
                 Ok(None) => None,
                 Err(error) => Some(Err(error)),
-            };
-            (id, ended)
-        })
+            },
+        )
     }
 
     async fn start(
@@ -143,13 +152,49 @@ impl Sagas {
         signals: Vec<BoxFuture<'_, ()>>,
         passes: Body,
     ) -> Result<Record, SagaError> {
-        let opened = self.0.open(&request).await?;
+        let opened = match self.0.open(&request).await {
+            Ok(opened) => opened,
+            // The saga may exist, but so may another request's under this id.
+            Err(error) if error.kind() == SagaErrorKind::Unavailable => {
+                let mut fired = signals.into_iter().filter_map(FutureExt::now_or_never);
+                return Err(match fired.next() {
+                    Some(()) => error.without_cancellation(),
+                    None => error,
+                });
+            }
+            Err(error) => return Err(error),
+        };
         let (cancel, cancelled) = watch::channel(false);
-        tokio::select! {
+        let ended = tokio::select! {
             biased;
             never = self.cancel_after(signals, &request.id, cancel) => match never {},
-            ended = follow(&self.0, opened, passes, Some(cancelled)) => ended,
+            ended = follow(&self.0, opened, passes, Some(cancelled.clone())) => ended,
+        };
+        let fired = *cancelled.borrow();
+        match fired {
+            true => self.keep_cancellation(&request.id, ended).await,
+            false => ended,
         }
+    }
+
+    /// The worker may have left the saga unfinished before its cancellation was stored.
+    async fn keep_cancellation(
+        &self,
+        id: &str,
+        mut ended: Result<Record, SagaError>,
+    ) -> Result<Record, SagaError> {
+        let is_settled = match &ended {
+            Ok(record) => record.head.is_finished() || record.head.cancelled,
+            Err(error) => error.kind() == SagaErrorKind::NotFound,
+        };
+        if !is_settled {
+            let stored = self.cancel(id).await;
+            let cancelled = stored.map_err(SagaError::without_cancellation)?;
+            if let Ok(record) = &mut ended {
+                record.head.cancelled = cancelled;
+            }
+        }
+        ended
     }
 
     /// Tells this worker at once, and then the database, which tells any other.
@@ -180,7 +225,8 @@ impl<'a, I: DeserializeOwned> Start<'a, I> {
         self
     }
 
-    /// Calls [`Sagas::cancel`] when `signal` completes. Any of several signals cancels.
+    /// Calls [`Sagas::cancel`] when `signal` completes. Any of several signals cancels. If the
+    /// cancellation cannot be stored, the call's error says so.
     pub fn cancel_on(mut self, signal: impl Future + Send + 'a) -> Self {
         self.signals.push(signal.map(drop).boxed());
         self

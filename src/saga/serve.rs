@@ -4,12 +4,15 @@
 //! holds it, and gives up at a depth that users cannot be asked to raise. The driver therefore runs
 //! beside the body, in a box, and not around it.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use futures_util::future::BoxFuture;
 use mongodb::bson::Bson;
 use serde::{Serialize, de::DeserializeOwned};
-use tokio::sync::{mpsc, oneshot};
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::{Instant, sleep_until},
+};
 
 use super::{
     Saga, SagaError, Stop,
@@ -19,6 +22,10 @@ use super::{
 
 /// A body that is refused this many steps is looping on an error that it should pass on.
 const MOST_REFUSALS: u32 = 2 * MOST_STEPS;
+
+/// Time for a pass to replay and record its steps, beyond what the steps themselves may take.
+const MARGIN: Duration = Duration::from_secs(5);
+const OVERRAN: &str = "the body was still waiting after the saga's deadline";
 
 /// The stored form of what the body returned, or why it stopped. `None` if it was cut short.
 pub(super) type Returned = Option<Result<Bson, String>>;
@@ -100,12 +107,29 @@ impl<'a, R> Job<'a, R> {
                     Ok(value) => encode("the saga's result", &value),
                     Err(Stop(cause)) => Err(cause),
                 }),
+                () = sleep_until(cut_off(&saga)) => {
+                    // A step in doubt decides nothing.
+                    if saga.read(|progress| progress.problem.is_none()) {
+                        saga.change(|progress| progress.stop(OVERRAN));
+                    }
+                    None
+                }
             };
             let _ = reply.send(returned);
         }
     }
 }
 
+/// When to drop a pass that begins now. A body that hangs would otherwise keep its lease for ever.
+fn cut_off(saga: &Saga) -> Instant {
+    let allowance = saga.lease.store.settings.undo_allowance;
+    match saga.read(|progress| progress.pass.target) {
+        None => saga.lease.deadline.max(Instant::now()) + allowance + MARGIN,
+        Some(_) => Instant::now() + 3 * allowance + MARGIN,
+    }
+}
+
 fn is_over(now: &Progress) -> bool {
-    now.fatal.is_some() || now.pass.target_done || now.pass.refusals > MOST_REFUSALS
+    let is_looping = now.pass.refusals > MOST_REFUSALS && now.pass.running == 0;
+    now.fatal.is_some() || now.pass.target_done || is_looping
 }

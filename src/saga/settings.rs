@@ -56,7 +56,8 @@ impl SagasBuilder {
         self
     }
 
-    /// How long a saga is kept once it has finished. The default is 7 days.
+    /// How long a saga is kept once it has finished. The default is 7 days. It is stored when
+    /// the saga starts, so the settings of whoever finishes or resolves it do not change it.
     pub fn retention(mut self, retention: Duration) -> Self {
         self.settings.retention = retention;
         self

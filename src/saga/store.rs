@@ -23,14 +23,14 @@ use super::{
     SagaError, SagaErrorKind, Status,
     error::Abort,
     lease::Lease,
-    limits::LONGEST_TIME,
+    limits::{LONGEST_TIME, millis},
     record::{Entry, FORMAT, Head, Record, from_now, history_with, of_run, step_key},
     settings::Settings,
 };
 use crate::{Limit, Runner, Txn};
 
 /// The name of the transactions that keep a saga's books.
-const BOOKKEEPING: &str = "saga";
+const BOOKKEEPING: &str = "mongo_txn_saga";
 const FIRST_SLOTS: u32 = 12;
 
 /// Steps and receipts outlive their head by this much, so that no report lacks its steps.
@@ -172,6 +172,7 @@ impl Store {
             "cancelled": false,
             "started_at": "$$NOW",
             "deadline_at": from_now(request.deadline),
+            "retention_ms": millis(self.settings.retention),
             "lease_until": from_now(self.settings.lease),
             "sessions": { "$literal": [txn.id()] },
             "history": history_with("started", None),
@@ -249,7 +250,6 @@ impl Store {
         note: Option<&str>,
         mut fields: Document,
     ) -> Result<Option<Head>, Abort> {
-        let retention = self.settings.retention;
         let finished = status != Status::NeedsAttention;
         fields.extend(doc! {
             "status": status.code(),
@@ -259,7 +259,7 @@ impl Store {
             "history": history_with(status.code(), note),
         });
         if finished {
-            fields.insert("expires_at", from_now(retention));
+            fields.insert("expires_at", doc! { "$add": ["$$NOW", "$retention_ms"] });
         }
         let Some(head) = self.set_head(txn, filter, fields, false).await? else {
             return Ok(None);
@@ -271,6 +271,7 @@ impl Store {
         let mut blank = of_run(&head.run);
         blank.insert("step", doc! { "$exists": false });
         self.steps.delete_many(blank).session(&mut *txn).await?;
+        let retention = Duration::from_millis(head.retention_ms);
         let expiry = doc! { "$set": { "expires_at": from_now(retention + EXPIRY_MARGIN) } };
         let fenced = vec![expiry.clone(), doc! { "$set": { "epoch": head.epoch } }];
         let steps = self.steps.update_many(of_run(&head.run), fenced);

@@ -15,7 +15,10 @@ use super::{
     record::{Entry, Kind, Shape},
     visit::Visit,
 };
-use crate::{Error, KeyedTransaction, Reason, Txn, TxnError, lock};
+use crate::{
+    Error, KeyedTransaction, Reason, Txn, TxnError, lock,
+    run::{Mark, Standing},
+};
 
 const ENDED_BY_CLOSURE: &str = "its closure ended the transaction itself";
 const SETTLED: &str = "it was not confirmed in time, and then proved not to have committed";
@@ -182,7 +185,14 @@ impl KeyedStep<'_> {
         let written = &Mutex::new(None);
         let work = async move |txn: &mut Txn| {
             lease.announce(txn.id().clone()).boxed().await;
+            let begun = Mark::of(txn);
             let entry = attempt(txn).await?;
+            // Outside the step's own transaction, the record would say nothing of its writes.
+            if let Standing::Aborted | Standing::CommitSent | Standing::Untraceable =
+                begun.standing(txn)
+            {
+                return Err(Abort::Step(ENDED_BY_CLOSURE.to_owned(), None));
+            }
             if lease.put(txn, &entry).boxed().await? && forward {
                 saga.change(Progress::cancel);
                 return Err(Abort::Step(CANCELLED.to_owned(), None));

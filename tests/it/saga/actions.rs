@@ -32,7 +32,7 @@ async fn a_retry_repeats_only_its_step_under_the_same_key() {
                 Ok(())
             }
         };
-        pay.retry(QUICK).undo(undo).required().await?;
+        pay.backoff(QUICK).undo(undo).required().await?;
         world.failing_step(saga).await
     });
     let report = expect(
@@ -57,7 +57,7 @@ async fn in_doubt(world: &World, saga: &Saga, finding: Finding) -> Result<Option
         1 => pending().await,
         _ => Err(ActionError::refused("duplicate")),
     });
-    let pay = pay.retry(QUICK).attempt_limit(Duration::from_millis(50));
+    let pay = pay.backoff(QUICK).attempt_limit(Duration::from_millis(50));
     pay.look_up(async |_| Ok(finding?)).optional().await
 }
 
@@ -115,7 +115,7 @@ async fn without_a_look_up_a_person_resolves_it() {
     let body = async |saga: &Saga, ()| {
         world.step(saga, "a").await?;
         let pay = saga.action("pay", async |_| Err::<(), _>("reset".into()));
-        pay.retry(Backoff::none()).required().await
+        pay.backoff(Backoff::none()).required().await
     };
     confirm(
         world.start().run(body).await,
@@ -144,7 +144,7 @@ async fn certain_failures_need_no_look_up() {
         let world = World::new().await;
         let report = world.start().run(async |saga, ()| {
             let pay = saga.action("pay", async |_| Err::<(), _>(fail("no")));
-            pay.retry(QUICK).required().await
+            pay.backoff(QUICK).required().await
         });
         let report = expect(report.await, Status::Compensated, "pay:failed");
         assert_eq!(report.steps[0].attempts, attempts);

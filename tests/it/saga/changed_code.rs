@@ -89,7 +89,7 @@ async fn a_saga_whose_code_is_gone_can_be_resolved() {
     world.until_crash(first).await;
     world.lease_expiry().await;
     let other_input = world.sagas.recover("test", async |_, n: i32| Ok(n)).await;
-    let (_, refused) = other_input.unwrap().remove(0);
+    let refused = other_input.unwrap().remove(0).result;
     assert_eq!(refused.unwrap_err().kind(), SagaErrorKind::Mismatch);
     world.lease_expiry().await;
     world.sagas.resolve("id", "checked").await.unwrap();

@@ -65,7 +65,7 @@ async fn a_bad_step_or_result_stops_the_saga() {
             "1 to 128 bytes" => action("").required().await,
             "would spin" => {
                 action("b")
-                    .retry(Backoff::fixed(Duration::ZERO))
+                    .backoff(Backoff::fixed(Duration::ZERO))
                     .required()
                     .await
             }

@@ -8,6 +8,7 @@ mod crashes;
 mod groups;
 mod leases;
 mod limits;
+mod mishaps;
 mod shapes;
 mod shop;
 mod soak;

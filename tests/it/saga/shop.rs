@@ -56,7 +56,7 @@ impl Shop {
         let _ = (self.trap)("begin").await;
         self.step(saga, &order, "debit", PRICE).await?;
         saga.action("pay", async |call| self.charge(saga.id(), call).await)
-            .retry(Backoff::fixed(Duration::from_millis(5)).retries(20))
+            .backoff(Backoff::fixed(Duration::from_millis(5)).retries(20))
             .look_up(async |call| {
                 Ok(self
                     .first_word(saga.id(), call, "void")

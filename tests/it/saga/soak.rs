@@ -52,7 +52,9 @@ fn unlucky(seed: u64, crash: Arc<Notify>) -> Trap {
 async fn unfinished(sagas: &Sagas) -> bool {
     let any = async |status| {
         sagas
-            .list(Some(status), None)
+            .list()
+            .status(status)
+            .page()
             .await
             .map_or(true, |found| !found.is_empty())
     };

@@ -121,7 +121,9 @@ async fn a_refused_compensation_waits_for_a_person() {
     let (sagas, stuck) = (&world.sagas, "a:done b:undo_failed fail:failed");
     confirm(world.start().run(body).await, Status::NeedsAttention, stuck);
     let listed = sagas
-        .list(Some(Status::NeedsAttention), None)
+        .list()
+        .status(Status::NeedsAttention)
+        .page()
         .await
         .unwrap();
     assert!(
@@ -131,8 +133,11 @@ async fn a_refused_compensation_waits_for_a_person() {
             .unwrap()
             .contains("someone changed it")
     );
-    assert_eq!(sagas.list(None, Some("id")).await.unwrap(), []);
-    assert_eq!(sagas.list(Some(Status::Running), None).await.unwrap(), []);
+    assert_eq!(sagas.list().after("id").page().await.unwrap(), []);
+    assert_eq!(
+        sagas.list().status(Status::Running).page().await.unwrap(),
+        []
+    );
 
     sagas.retry("id", "too soon").await.unwrap();
     confirm(world.start().run(body).await, Status::NeedsAttention, stuck);
@@ -141,7 +146,7 @@ async fn a_refused_compensation_waits_for_a_person() {
     assert_eq!(world.trace().await, "a b");
 
     sagas.retry("id", "$put back").await.unwrap();
-    let (_, report) = sagas.recover("test", body).await.unwrap().remove(0);
+    let report = sagas.recover("test", body).await.unwrap().remove(0).result;
     let report = expect(report, Status::Compensated, "a:undone b:undone fail:failed");
     assert!(
         report

@@ -1,6 +1,8 @@
 //! The stored format, and how long it is kept.
 
-use mongo_txn::saga::{Saga, SagaErrorKind, Status, Stop};
+use std::time::Duration;
+
+use mongo_txn::saga::{Saga, SagaErrorKind, Sagas, Status, Stop};
 use mongodb::bson::{Bson, DateTime, Document, doc};
 
 use super::{World, all, expect};
@@ -78,6 +80,9 @@ async fn version_1_is_resumed_and_a_later_version_is_refused() {
         start().run(body).await.unwrap_err().kind(),
         SagaErrorKind::Unreadable
     );
+    let abandon = doc! { "$set": { "lease_until": DateTime::from_millis(0) } };
+    heads.update_one(doc! {}, abandon).await.unwrap();
+    assert!(world.sagas.recover("order", body).await.unwrap().is_empty());
 }
 
 #[tokio::test]
@@ -151,4 +156,24 @@ async fn only_a_finished_saga_expires_and_its_id_then_starts_afresh() {
     let second = expect(second.await, Status::Completed, "a:done");
     assert_ne!(first.steps[0].key, second.steps[0].key);
     assert_eq!(world.trace().await, "a a");
+}
+
+#[tokio::test]
+async fn retention_is_the_starters_whoever_closes_the_saga() {
+    let (world, year) = (World::new().await, Duration::from_secs(365 * 24 * 60 * 60));
+    let starter = Sagas::builder(&world.runner)
+        .lease(super::LEASE)
+        .retention(year);
+    let start = starter.build().unwrap().saga("test", "id", &());
+    let first = start.run(async |saga, ()| {
+        world.step(saga, "a").await?;
+        world.crash::<Result<(), _>>().await
+    });
+    world.until_crash(first).await;
+    world.lease_expiry().await;
+    world.sagas.resolve("id", "checked").await.unwrap();
+    for name in COLLECTIONS {
+        let expiry = expiries(&world, name).await[0].unwrap().to_system_time();
+        assert!(expiry > DateTime::now().to_system_time() + year / 2);
+    }
 }
