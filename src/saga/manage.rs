@@ -53,6 +53,7 @@ impl Sagas {
     /// database cannot be used.
     pub async fn retry(&self, id: &str, note: &str) -> Result<(), SagaError> {
         check_text("the note", note, LONGEST_TEXT)?;
+        self.0.catch_up(id).await?;
         let retry = async |txn: &mut Txn| {
             let head = self.existing(txn, id).await?;
             let status = match head.cause {

@@ -132,7 +132,17 @@ impl Store {
         Ok(Box::pin(call.queue_on([(BOOKKEEPING, id)]).run(work)).await?)
     }
 
+    /// Fails unless the saga exists. A router that has not heard of another's write would give a
+    /// transaction an older snapshot. This read goes to the shard, and brings its time back.
+    pub async fn catch_up(&self, id: &str) -> Result<(), SagaError> {
+        let find = self.heads.find_one(doc! { "_id": id });
+        let find = find.projection(doc! { "_id": 1 }).into_future();
+        let head = self.bounded(find).await?;
+        head.map(drop).ok_or_else(SagaError::not_found)
+    }
+
     pub async fn load(&self, id: &str) -> Result<Record, SagaError> {
+        self.catch_up(id).await?;
         self.transact(id, async |txn| {
             let head = self.head(txn, id).await?;
             self.with_steps(txn, head.ok_or_else(SagaError::not_found)?)
