@@ -123,6 +123,9 @@ impl Attempt<'_, '_> {
             Err(Halt::Driver(error)) => error,
             Err(halt) => return Some(self.halted(halt, !begun.nothing_sent_since(txn))),
         };
+        // A refused claim has ended the transaction. An abort would only make the server log a
+        // write, which every majority read after it must wait for.
+        let refused = Disposal::Forget;
         let conflict = classify(&error, Phase::Receipt) == Some(Category::WriteConflict);
         match server_code(&error) {
             Some(WRITE_CONFLICT) if conflict => {}
@@ -134,10 +137,10 @@ impl Attempt<'_, '_> {
                 match self.step(confirm).await {
                     Ok(Some(stored)) => {
                         *product = Product::Stored(stored);
-                        return Some((Event::ReceiptFound, Disposal::Abort));
+                        return Some((Event::ReceiptFound, refused));
                     }
                     Ok(None) => {}
-                    Err(halt) => return Some((self.halted(halt, true).0, Disposal::Abort)),
+                    Err(halt) => return Some((self.halted(halt, true).0, refused)),
                 }
             }
             _ => return Some(self.halted(Halt::Driver(error), true)),
@@ -145,7 +148,7 @@ impl Attempt<'_, '_> {
         let category = Some(Category::WriteConflict);
         self.call.note(category, Some(&error), None);
         self.call.trouble.note = Some("another transaction holds the key".to_owned());
-        Some((Event::Failed(Fault::KeyBusy), Disposal::Abort))
+        Some((Event::Failed(Fault::KeyBusy), refused))
     }
 
     async fn work<T, E, F>(

@@ -29,7 +29,7 @@ const ALLOWANCE: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Disposal {
-    /// The server never heard of the transaction.
+    /// The server holds nothing for the transaction.
     Forget,
     Abort,
     /// For when an operation may still be running: an abort would wait behind it.

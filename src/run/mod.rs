@@ -188,10 +188,7 @@ where
         Some((txn, disposal)) => {
             call.record(step);
             let (freed, started) = (cleanup::start(txn.session, disposal), Instant::now());
-            // A duplicate key has already ended the transaction, so a replay has nothing to wait for.
-            if event != Event::ReceiptFound {
-                let _ = timeout_at(call.deadline().min(started + cleanup::BRIEFLY), freed).await;
-            }
+            let _ = timeout_at(call.deadline().min(started + cleanup::BRIEFLY), freed).await;
             if let Step::Wait { pause, .. } = &mut step {
                 *pause = pause.saturating_sub(started.elapsed());
             }
