@@ -116,18 +116,11 @@ fn conclude(
             let unresolved = Unresolved::after_commit(call, pending);
             (Resolution::Unknown, Sequel::Doubt(unresolved))
         }
-        Step::Finish(Verdict::Replay) => {
-            let found = pending.found.take();
-            cleanup::start(pending.session, Disposal::Kill);
-            (
-                Resolution::Aborted,
-                found.map_or(Sequel::None, Sequel::Replay),
-            )
-        }
         _ => {
+            let replay = pending.found.take().map_or(Sequel::None, Sequel::Replay);
             // One shard can abort and answer for all while the others still hold their locks.
             cleanup::start(pending.session, Disposal::Kill);
-            (Resolution::Aborted, Sequel::None)
+            (Resolution::Aborted, replay)
         }
     }
 }
