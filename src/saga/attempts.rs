@@ -165,6 +165,11 @@ impl Attempts<'_> {
         undo: impl AsyncFnOnce(&Call, T) -> Result<(), ActionError> + Clone,
     ) -> Result<Entry, SagaError> {
         let (deadline, mut retry) = (self.saga.undo_deadline(), 0);
+        // A later refusal speaks for its attempt alone, so only a success removes doubt.
+        let mut unless_undone = match entry.state {
+            StepState::Undoing | StepState::UndoUnknown => StepState::UndoUnknown,
+            _ => StepState::UndoFailed,
+        };
         let entry = loop {
             entry.state = StepState::Undoing;
             entry.undo_attempts = entry.undo_attempts.saturating_add(1);
@@ -175,10 +180,13 @@ impl Attempts<'_> {
                 let state = StepState::Undone;
                 break Entry { state, ..entry };
             };
+            if error.verdict == Verdict::Unknown {
+                unless_undone = StepState::UndoUnknown;
+            }
             retry += 1;
             match self.retry_at(&error, retry, deadline) {
                 Some(at) => sleep_until(at).await,
-                None => break entry.ended(StepState::UndoFailed, error.message),
+                None => break entry.ended(unless_undone, error.message),
             }
         };
         self.saga.record(entry).await

@@ -3,7 +3,8 @@
 //! A saga is an async function, its *body*, that runs named steps. Each step's result is stored. To
 //! resume a saga, or to reach a step's compensation, the body is run again and the finished steps
 //! return their stored results. So the body must take the same path given the same input and
-//! results, and do everything else, such as reading a clock or a database, inside a step.
+//! results, and do everything else, such as reading a clock or a database, inside a step. It must
+//! not loop over a `HashMap` or `HashSet`, whose order differs from one run to the next.
 //!
 //! `docs/sagas.md` is the manual.
 //!

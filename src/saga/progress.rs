@@ -1,10 +1,11 @@
 //! What a worker knows of its saga, and whose turn it is. No I/O.
 //!
 //! A *pass* is one run of the body. Recorded steps must be reached in the order in which they first
-//! began, and new ones only after them. So concurrent branches replay as they ran, and code that no
-//! longer fits the record stalls before it can run anything new.
+//! began, and new ones only after them. A stored result is held back while the next recorded step
+//! is one that began without it. So concurrent branches replay as they ran, and code that no longer
+//! fits the record stalls before it can run anything new.
 
-use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashSet, VecDeque};
 
 use super::{
     SagaError, SagaErrorKind, StepState,
@@ -28,8 +29,6 @@ pub(super) struct Progress {
     pub fatal: Option<SagaError>,
     /// A step was dropped while it ran, so `entries` may be behind the database.
     pub dropped: bool,
-    /// Steps that replay only once every other recorded step has been reached.
-    pub held_back: HashSet<u32>,
     pub pass: Pass,
 }
 
@@ -40,7 +39,8 @@ pub(super) struct Pass {
     /// The recorded steps that the body has yet to reach.
     pub ahead: VecDeque<u32>,
     names: HashSet<String>,
-    pub last_replayed: Option<u32>,
+    /// The steps that the body has reached, and whose results it has yet to get.
+    pub awaited: BTreeSet<u32>,
     pub running: usize,
     pub refusals: u32,
     pub target_done: bool,
@@ -93,26 +93,19 @@ impl Progress {
         self.cause.is_some() || self.problem.is_some() || self.fatal.is_some() || self.dropped
     }
 
-    /// Whether the body should be run again, because one branch ended it before another had
-    /// reached its recorded steps. Next time, that branch waits.
-    pub fn end_pass(&mut self) -> bool {
+    pub fn end_pass(&mut self) {
         // A step that the body leaked is as unfinished as one that it dropped.
         self.dropped |= self.pass.running > 0;
-        if self.pass.ahead.is_empty() || self.dropped || self.fatal.is_some() {
-            return false;
-        }
-        let last = self.pass.last_replayed;
-        let again = last.is_some_and(|position| self.held_back.insert(position));
-        if !again {
+        if !self.pass.ahead.is_empty() && !self.dropped {
             self.mismatch("ends before it");
         }
-        again
     }
 
     /// Takes in an entry that is stored, and what follows from it.
     pub fn remember(&mut self, entry: Entry) {
         let name = &entry.shape.name;
         let error = entry.error.as_deref().unwrap_or_default();
+        let undo_error = entry.undo_error.as_deref().unwrap_or_default();
         let problem = match entry.state {
             StepState::Failed if entry.shape.required => {
                 self.stop(format_args!("step {name:?} failed: {error}"));
@@ -120,9 +113,11 @@ impl Progress {
             }
             StepState::Unknown => Some(format!("the outcome of step {name:?} is unknown: {error}")),
             StepState::UndoFailed => {
-                let error = entry.undo_error.as_deref().unwrap_or_default();
-                Some(format!("step {name:?} could not be undone: {error}"))
+                Some(format!("step {name:?} could not be undone: {undo_error}"))
             }
+            StepState::UndoUnknown => Some(format!(
+                "step {name:?} may or may not have been undone: {undo_error}"
+            )),
             _ => None,
         };
         self.problem = self.problem.take().or(problem.map(clip));
@@ -154,6 +149,12 @@ impl Progress {
         expected.is_none_or(|entry| entry.shape.name == name)
     }
 
+    /// Whether the next recorded step began before the body had this one's result.
+    pub fn holds_back(&self, position: u32) -> bool {
+        let expected = self.expected();
+        expected.is_some_and(|entry| entry.beside.binary_search(&position).is_ok())
+    }
+
     /// Gives up on code that did `instead` where the record has a step.
     pub fn mismatch(&mut self, instead: impl std::fmt::Display) {
         let expected = self.expected().map_or("", |entry| &entry.shape.name);
@@ -179,11 +180,16 @@ impl Progress {
                     Turn::Refuse
                 }
                 None => {
+                    let beside = self.pass.awaited.iter().copied().collect();
+                    let entry = Entry::new(self.next_position, shape, beside);
                     self.next_position += 1;
-                    Turn::Act(Task::Begin, Entry::new(self.next_position - 1, shape))
+                    Turn::Act(Task::Begin, entry)
                 }
             },
         };
+        if let Turn::Act(_, entry) | Turn::Replay(entry) = &turn {
+            self.pass.awaited.insert(entry.position);
+        }
         if let Turn::Act(..) = turn {
             self.pass.running += 1;
         }

@@ -90,6 +90,8 @@ pub(super) struct Entry {
     pub position: u32,
     #[serde(flatten)]
     pub shape: Shape,
+    /// The earlier steps whose results the body had yet to get when this one began, in order.
+    pub beside: Vec<u32>,
     pub state: StepState,
     pub late: bool,
     pub attempts: u32,
@@ -101,10 +103,11 @@ pub(super) struct Entry {
 }
 
 impl Entry {
-    pub fn new(position: u32, shape: Shape) -> Self {
+    pub fn new(position: u32, shape: Shape, beside: Vec<u32>) -> Self {
         Self {
             position,
             shape,
+            beside,
             state: StepState::Started,
             late: false,
             attempts: 0,
@@ -134,6 +137,7 @@ impl Entry {
             },
             "required": self.shape.required,
             "undoable": self.shape.undoable,
+            "beside": &self.beside,
             "state": self.state.code(),
             "late": self.late,
             "attempts": i64::from(self.attempts),
@@ -151,7 +155,7 @@ impl Entry {
 
     pub fn ended(mut self, state: StepState, error: String) -> Self {
         match state {
-            StepState::UndoFailed => self.undo_error = Some(error),
+            StepState::UndoFailed | StepState::UndoUnknown => self.undo_error = Some(error),
             _ => self.error = Some(error),
         }
         Self { state, ..self }
@@ -162,8 +166,8 @@ impl Entry {
     }
 
     pub fn awaits_undo(&self) -> bool {
-        use StepState::{Done, UndoFailed, Undoing};
-        self.shape.undoable && matches!(self.state, Done | Undoing | UndoFailed)
+        use StepState::{Done, UndoFailed, UndoUnknown, Undoing};
+        self.shape.undoable && matches!(self.state, Done | Undoing | UndoFailed | UndoUnknown)
     }
 
     pub fn value<T: DeserializeOwned>(&self) -> Result<T, SagaError> {

@@ -44,7 +44,7 @@ coded! {
         Degraded = "degraded",
         /// It was stopped, and every finished step that has a compensation was undone.
         Compensated = "compensated",
-        /// A step's outcome is unknown or a compensation failed. It waits for a person.
+        /// An outcome is unknown or a compensation failed. It waits for a person.
         NeedsAttention = "needs_attention",
         /// A person closed it, with its steps as they stood.
         Resolved = "resolved",
@@ -66,8 +66,10 @@ coded! {
         Undoing = "undoing",
         /// It took effect and was undone.
         Undone = "undone",
-        /// It took effect, and its compensation refused, failed or was never confirmed.
+        /// It took effect, and its compensation refused or failed, so that effect stands.
         UndoFailed = "undo_failed",
+        /// It took effect, and may have been undone: its compensation was never confirmed.
+        UndoUnknown = "undo_unknown",
     }
 }
 
@@ -136,7 +138,7 @@ pub struct StepReport {
     pub result: Bson,
     /// Why it failed, or why its outcome is unknown.
     pub error: Option<String>,
-    /// Why its compensation last failed.
+    /// Why its compensation last failed, or was not confirmed.
     pub undo_error: Option<String>,
 }
 

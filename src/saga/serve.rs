@@ -49,19 +49,16 @@ impl Body {
         input: &Bson,
         target: Option<u32>,
     ) -> Result<Returned, SagaError> {
-        loop {
-            saga.change(|progress| progress.start_pass(target));
-            let (reply, returned) = oneshot::channel();
-            let _ = self.0.send(Request {
-                saga: saga.clone(),
-                input: input.clone(),
-                reply,
-            });
-            let returned = returned.await.unwrap_or_default();
-            if !saga.change(Progress::end_pass) {
-                return saga.read(|progress| progress.fatal.clone().map_or(Ok(returned), Err));
-            }
-        }
+        saga.change(|progress| progress.start_pass(target));
+        let (reply, returned) = oneshot::channel();
+        let _ = self.0.send(Request {
+            saga: saga.clone(),
+            input: input.clone(),
+            reply,
+        });
+        let returned = returned.await.unwrap_or_default();
+        saga.change(Progress::end_pass);
+        saga.read(|progress| progress.fatal.clone().map_or(Ok(returned), Err))
     }
 }
 

@@ -91,8 +91,10 @@ where
         let (visit, entry) = Visit::begin(saga, shape, None).await?;
         let acted = match (visit.task, undo) {
             (Some(Task::Begin), _) => Box::pin(forward(saga, entry, work)).await,
-            (Some(Task::Undo), Some(undo)) => Box::pin(backward(saga, entry, undo)).await,
-            // Only a closure that ended its own transaction leaves one open, and no key settles that.
+            (Some(Task::Undo), Some(undo)) if entry.state != StepState::UndoUnknown => {
+                Box::pin(backward(saga, entry, undo)).await
+            }
+            // Only a closure that ended its own transaction leaves doubt, and no key settles that.
             _ => Ok(entry),
         };
         visit.end(acted).await
@@ -251,7 +253,7 @@ impl KeyedStep<'_> {
     async fn untraceable(&self) -> Result<Entry, SagaError> {
         let state = match self.forward {
             true => StepState::Unknown,
-            false => StepState::UndoFailed,
+            false => StepState::UndoUnknown,
         };
         let entry = self.entry.clone().ended(state, ENDED_BY_CLOSURE.to_owned());
         self.saga.record(entry).await

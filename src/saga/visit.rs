@@ -1,6 +1,6 @@
 //! A body's visit to one step: waiting for its turn, and handing back what came of it.
 
-use std::{future::pending, time::Duration};
+use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use serde::de::DeserializeOwned;
@@ -41,10 +41,7 @@ impl<'s> Visit<'s> {
         }
         match saga.change(|progress| progress.take_turn(shape, flaw)) {
             Turn::Refuse => Err(halt(saga, None).await),
-            Turn::Replay(entry) => {
-                give_way(saga, entry.position).await;
-                Ok((Self { saga, task: None }, entry))
-            }
+            Turn::Replay(entry) => Ok((Self { saga, task: None }, entry)),
             Turn::Act(task, entry) => {
                 let task = Some(task);
                 let visit = Self { saga, task };
@@ -78,23 +75,25 @@ impl<'s> Visit<'s> {
 
     async fn conclude(mut self, acted: Result<Entry, SagaError>) -> Result<Entry, SagaError> {
         let (saga, mut entry) = (self.saga, acted?);
-        if self.task.is_none() {
-            return Ok(entry);
+        if self.task.is_some() {
+            entry = self.finish_task(entry).await?;
         }
+        give_way(saga, entry.position).await;
+        Ok(entry)
+    }
+
+    async fn finish_task(&mut self, mut entry: Entry) -> Result<Entry, SagaError> {
+        let saga = self.saga;
         if entry.state == StepState::Done && saga.read(|progress| progress.cancelled) {
             entry.late = true;
             entry = saga.record(entry).await?;
         }
         self.task = None;
-        let pass_is_over = saga.change(|progress| {
+        saga.change(|progress| {
             progress.remember(entry.clone());
             progress.pass.running -= 1;
             progress.pass.target_done = progress.pass.target.is_some();
-            progress.pass.target_done
         });
-        if pass_is_over {
-            return pending().await;
-        }
         Ok(entry)
     }
 }
@@ -126,18 +125,18 @@ async fn replay_until(saga: &Saga, ready: impl Fn(&Progress) -> bool) -> bool {
     true
 }
 
-/// Holds a stored result back, since what follows it could end the body and drop other branches.
+/// Hands a result over no sooner than the record shows, since what follows it could drop other
+/// branches, or take their turn.
 async fn give_way(saga: &Saga, position: u32) {
-    if saga.read(|progress| progress.held_back.contains(&position))
-        && !replay_until(saga, |now| now.pass.ahead.is_empty()).await
-    {
-        saga.change(|progress| progress.mismatch("ends before it"));
-    }
+    // A long replay awaits nothing else, and must not keep the heartbeat from running.
     yield_now().await;
+    if !replay_until(saga, |now| !now.holds_back(position)).await {
+        saga.change(|now| now.mismatch("does not start it beside the steps that it ran beside"));
+    }
     // Once the target is reached, the rest of the body has nothing to add.
     let is_needed = |now: &Progress| now.pass.target.is_none() || !now.pass.ahead.is_empty();
     saga.until(is_needed).await;
-    saga.change(|progress| progress.pass.last_replayed = Some(position));
+    saga.change(|progress| progress.pass.awaited.remove(&position));
 }
 
 /// Holds a failure back until no other step could be dropped on account of it.

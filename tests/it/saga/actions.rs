@@ -203,7 +203,48 @@ async fn a_compensation_that_never_answers_ends_with_its_allowance() {
     let report = expect(
         report.await,
         Status::NeedsAttention,
-        "pay:undo_failed fail:failed",
+        "pay:undo_unknown fail:failed",
     );
     assert!(report.problem.unwrap().contains("no answer in time"));
+}
+
+#[tokio::test]
+async fn a_refusal_does_not_deny_an_earlier_attempt_at_a_compensation() {
+    for (first, state, problem) in [
+        ("busy", "undo_failed", "could not be undone"),
+        ("reset", "undo_unknown", "may or may not have been undone"),
+        ("crash", "undo_unknown", "may or may not have been undone"),
+    ] {
+        let world = World::new().await;
+        let body = async |saga: &Saga, ()| {
+            world.step(saga, "a").await?;
+            let refund = async |call: &Call, ()| match (call.attempt(), first) {
+                (1, "busy") => Err(ActionError::unavailable(first)),
+                (1, "reset") => Err(ActionError::unknown(first)),
+                (1, _) => world.crash().await,
+                (2 | 3, _) => Err(ActionError::refused("no")),
+                _ => Ok(()),
+            };
+            let pay = saga.action("pay", async |_| Ok(())).backoff(QUICK);
+            pay.undo(refund).required().await?;
+            world.failing_step(saga).await
+        };
+        if first == "crash" {
+            world.until_crash(world.start().run(body)).await;
+        }
+        for _ in 0..2 {
+            let steps = format!("a:done pay:{state} fail:failed");
+            let stuck = expect(
+                world.start().run(body).await,
+                Status::NeedsAttention,
+                &steps,
+            );
+            assert!(stuck.problem.unwrap().contains(problem));
+            assert_eq!(world.trace().await, "a");
+            world.sagas.retry("id", "try again").await.unwrap();
+        }
+        let steps = "a:undone pay:undone fail:failed";
+        confirm(world.start().run(body).await, Status::Compensated, steps);
+        assert_eq!(world.trace().await, "a -a");
+    }
 }

@@ -1,8 +1,14 @@
 //! Steps that run side by side.
 
-use std::future::pending;
+use std::{
+    future::pending,
+    sync::{
+        Mutex,
+        atomic::{AtomicI32, Ordering::SeqCst},
+    },
+};
 
-use futures_util::future::try_join_all;
+use futures_util::future::{join_all, try_join_all};
 use mongo_txn::{
     Txn,
     saga::{ActionError, Saga, Sagas, Status, Stop},
@@ -89,15 +95,93 @@ async fn a_branch_that_ends_the_body_does_not_hide_anothers_steps() {
             others_done.notify_one();
             Ok(())
         };
-        try_join!(doomed, others)
+        let ended = try_join!(doomed, others);
+        world.step(saga, "tell").await?;
+        ended
     });
     let report = expect(
         report.await,
         Status::Compensated,
-        "check:done a:undone b:undone c:undone",
+        "check:done a:undone b:undone c:undone tell:undone",
     );
     assert_eq!(report.cause.unwrap(), "the check found fraud");
-    assert_eq!(world.trace().await, "a b c -c -b -a");
+    assert_eq!(world.trace().await, "a b c tell -tell -c -b -a");
+}
+
+#[tokio::test]
+async fn a_name_that_two_branches_share_is_undone_in_the_branch_that_ran_it() {
+    let (world, overtaken) = (World::new().await, Notify::new());
+    let report = world.start().run(async |saga, ()| {
+        let branch = async |who: &str| {
+            let check = async |_: &_| {
+                if who == "slow" {
+                    overtaken.notified().await;
+                }
+                Ok(())
+            };
+            saga.action(who, check).required().await?;
+            saga.transaction("debit", async |txn| world.write(txn, who).await)
+                .undo(async |txn, ()| world.write(txn, &format!("-{who}")).await)
+                .required()
+                .await?;
+            overtaken.notify_one();
+            Ok(())
+        };
+        try_join!(branch("slow"), branch("quick"))
+    });
+    let steps = "slow:done quick:done debit:undone";
+    let report = expect(report.await, Status::Compensated, steps);
+    assert!(report.cause.unwrap().contains("used twice"));
+    assert_eq!(world.trace().await, "quick -quick");
+}
+
+#[tokio::test]
+async fn branches_of_any_timing_survive_a_crash_and_are_undone_last_first() {
+    let seeds = (0..8).map(async |seed| {
+        let (world, rng) = (
+            World::new().await,
+            Mutex::new(fastrand::Rng::with_seed(seed)),
+        );
+        let steps_to_crash = AtomicI32::new(rng.lock().unwrap().i32(1..12));
+        let body = async |saga: &Saga, ()| {
+            let branch = async |branch: u32| {
+                for step in 0..3 {
+                    let name = format!("{branch}.{step}");
+                    let work = async |txn: &mut Txn| {
+                        let pause = rng.lock().unwrap().u64(..40);
+                        sleep(Duration::from_millis(pause)).await;
+                        if steps_to_crash.fetch_sub(1, SeqCst) == 0 {
+                            world.crash::<()>().await;
+                        }
+                        world.write(txn, &name).await
+                    };
+                    saga.transaction(&name, work)
+                        .undo(async |txn, ()| world.write(txn, &format!("-{name}")).await)
+                        .required()
+                        .await?;
+                }
+                Ok::<_, Stop>(())
+            };
+            try_join_all((0..4).map(branch)).await?;
+            world.failing_step(saga).await
+        };
+        world.until_crash(world.start().run(body)).await;
+        let report = world.start().run(body).await.unwrap();
+        assert_eq!(report.status, Status::Compensated, "seed {seed}");
+
+        let trace = world.trace().await;
+        let (undone, mut done): (Vec<_>, Vec<_>) =
+            trace.split(' ').partition(|w| w.starts_with('-'));
+        let mut begun = Vec::from_iter(report.steps[..12].iter().map(|step| &*step.name));
+        assert!(
+            undone.iter().rev().map(|word| &word[1..]).eq(begun.clone()),
+            "{trace}"
+        );
+        begun.sort_unstable();
+        done.sort_unstable();
+        assert_eq!(done, begun, "seed {seed}");
+    });
+    join_all(seeds).await;
 }
 
 #[tokio::test]
