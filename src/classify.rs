@@ -12,6 +12,7 @@ use crate::error::Reason;
 
 pub(crate) const WRITE_CONFLICT: i32 = 112;
 pub(crate) const NO_SUCH_TRANSACTION: i32 = 251;
+pub(crate) const TRANSACTION_COMMITTED: i32 = 256;
 pub(crate) const LIFETIME_EXCEEDED: i32 = 290;
 pub(crate) const RATE_LIMITED: i32 = 462;
 pub(crate) const DUPLICATE_KEY: i32 = 11000;

@@ -30,7 +30,8 @@ pub fn run(options: &Options, settings: &Settings, out: Output) -> Result<Exit, 
     let (mut texts, mut plans) = (Vec::new(), Vec::new());
     for (place, policy) in iter::once(("policy".to_owned(), config.policy())).chain(profiles) {
         let policy: Policy = settings.with_deadline(policy).map_err(Problem::usage)?;
-        let (ledger, warnings) = (policy.ledger(), policy.warnings());
+        let ledger = policy.ledger();
+        let warnings = Vec::from_iter(policy.warnings().iter().map(ToString::to_string));
         let mut lines = vec![format!("[{}]", place.escape_debug())];
         lines.extend(table(&ledger, options.full));
         lines.extend(warnings.iter().map(|warning| format!("warning: {warning}")));

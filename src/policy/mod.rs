@@ -196,16 +196,17 @@ impl Policy {
         Ledger::of(self)
     }
 
-    /// A sentence for each category whose retries can never all fit in the deadline. Building a
-    /// [`Runner`](crate::Runner) logs these.
-    pub fn warnings(&self) -> Vec<String> {
+    /// Settings that are allowed but cannot work as written, such as retries that can never all fit
+    /// in the deadline. Building a [`Runner`](crate::Runner) logs these.
+    pub fn warnings(&self) -> Vec<ConfigError> {
         let warning = |category| {
             let retry = ledger::first_retry_past_deadline(self, category)?;
-            Some(format!(
-                "`retry.{category}`: retry {retry} can never happen, since its pauses alone pass \
-                 the deadline of {}; shorten the pauses, lower `retries` or raise `deadline`",
+            let problem = format!(
+                "can never reach retry {retry}, since its pauses alone pass the deadline of {}; \
+                 shorten the pauses, lower `retries` or raise `deadline`",
                 Human(self.deadline)
-            ))
+            );
+            Some(ConfigError::new(format!("retry.{category}"), problem))
         };
         Category::ALL.into_iter().filter_map(warning).collect()
     }

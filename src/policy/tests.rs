@@ -69,7 +69,8 @@ fn retries_that_can_never_fit_draw_a_warning() {
     let [warning] = &warnings(three.clone())[..] else {
         panic!("expected one warning");
     };
-    assert!(warning.starts_with("`retry.lock`: retry 3 can never happen"));
+    assert_eq!(warning.field(), "retry.lock");
+    assert!(warning.to_string().contains("can never reach retry 3"));
     assert!(warnings(three.max_retries(2)).is_empty());
     assert!(warnings(Policy::builder().retry(Lock, slow)).is_empty());
 }
@@ -82,7 +83,7 @@ fn the_presets_are_valid_and_draw_no_warning() {
         (Policy::patient(), 1200),
     ] {
         assert_eq!(preset.to_builder().build().as_ref(), Ok(&preset));
-        assert_eq!(preset.warnings(), [""; 0]);
+        assert_eq!(preset.warnings(), []);
         assert_eq!(preset.ledger().total, secs(deadline));
     }
 }

@@ -11,7 +11,7 @@ pub(crate) use store::Store;
 pub(crate) use stored::Stored;
 
 /// The result of a call with an idempotency key.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Receipt<T> {
     /// What the closure returned, in this call or in the one that committed.
@@ -21,7 +21,7 @@ pub struct Receipt<T> {
 }
 
 /// What [`Runner::status`](crate::Runner::status) read under a key.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum KeyStatus<T> {
     /// Work committed under the key, with this result.

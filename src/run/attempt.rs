@@ -50,7 +50,7 @@ impl Attempt<'_, '_> {
     {
         let mut product = Product::Nothing;
         let opened = match self.step(open::transaction(self.call)).await {
-            Ok(_) if open::is_load_balanced(self.call) => {
+            Ok(session) if open::is_load_balanced(&session) => {
                 Err(Event::Failed(Fault::Fatal(Reason::LoadBalanced)))
             }
             opened => opened.map_err(|halt| self.halted(halt, false).0),
@@ -199,7 +199,6 @@ impl Attempt<'_, '_> {
                 return Event::CommitSentElsewhere { has_value };
             }
             (Standing::Untraceable, _) => return Event::Untraceable,
-            (Standing::LoadBalanced, _) => Fault::Fatal(Reason::LoadBalanced),
             (_, Some(Fault::Rejected)) => Fault::Rejected,
             (Standing::Aborted, _) => Fault::Fatal(Reason::EndedByClosure),
             (_, Some(fault)) => fault,

@@ -3,7 +3,7 @@
 use std::future::{Future, pending};
 
 use futures_util::{FutureExt, future::BoxFuture};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, timeout_at};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Interrupt {
@@ -39,8 +39,8 @@ impl<'a> Cancel<'a> {
         tokio::select! {
             biased;
             () = self.fired() => Err(Interrupt::Cancelled),
-            value = work => Ok(value),
-            () = sleep_until(until) => Err(Interrupt::TimedOut),
+            // Unlike a plain sleep, this also fires beside work that uses up the task's budget.
+            ran = timeout_at(until, work) => ran.map_err(|_| Interrupt::TimedOut),
         }
     }
 }

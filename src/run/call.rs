@@ -1,7 +1,7 @@
 //! The state of one call. It owns all it needs, so that it can move to the commit's task.
 
 use std::{
-    sync::{Arc, Mutex, atomic::AtomicBool},
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
@@ -34,7 +34,7 @@ const SHORTEST_SERVER_LIMIT: Duration = Duration::from_millis(1);
 const LONGEST_SERVER_LIMIT: Duration = Duration::from_millis(i32::MAX as u64);
 
 pub(crate) type Classifier =
-    Box<dyn Fn(&MongoError, Option<Category>) -> Option<Category> + Send + Sync>;
+    Box<dyn Fn(&MongoError, Phase, Option<Category>) -> Option<Category> + Send + Sync>;
 
 /// What the calls of one runner share.
 pub(crate) struct Services {
@@ -64,8 +64,6 @@ pub(crate) struct Named {
     pub name: String,
     pub lane: Arc<Mutex<Lane>>,
     pub latency: LatencyRecord,
-    /// Its client was seen not to be in load-balanced mode, so there is no need to look again.
-    pub unbalanced: AtomicBool,
 }
 
 impl Named {
@@ -74,7 +72,6 @@ impl Named {
             name,
             lane: Arc::default(),
             latency: LatencyRecord::default(),
-            unbalanced: AtomicBool::new(false),
         })
     }
 }
@@ -204,7 +201,7 @@ impl Call {
         let phase = self.phase();
         let mut category = classify(error, phase);
         if let (Some(overrule), false) = (&self.services.classifier, phase == Phase::Commit) {
-            category = overrule(error, category);
+            category = overrule(error, phase, category);
         }
         let timeout = is_connect_timeout(error).then_some(Limit::Connect);
         self.note(category, Some(error), timeout);

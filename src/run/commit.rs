@@ -100,7 +100,7 @@ fn conclude(
             if !implied_by_majority && (checked || Mark::of(&pending.session).is_broken()) {
                 call.recorder.warn(Warning::WriteConcernUnconfirmed);
             }
-            let hooks = pending.run_hooks();
+            let hooks = pending.release(true);
             (
                 Resolution::Committed,
                 hooks.map_or(Sequel::None, Sequel::Hooks),
@@ -108,7 +108,7 @@ fn conclude(
         }
         // It committed, but the closure left no value to return.
         Step::Finish(Verdict::Unknown(Reason::EndedByClosure)) => {
-            pending.run_hooks();
+            pending.release(true);
             let known = Arc::new(Resolution::Committed);
             (Resolution::Committed, Sequel::Doubt(known))
         }

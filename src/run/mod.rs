@@ -188,7 +188,10 @@ where
         Some((txn, disposal)) => {
             call.record(step);
             let (freed, started) = (cleanup::start(txn.session, disposal), Instant::now());
-            let _ = timeout_at(call.deadline().min(started + cleanup::BRIEFLY), freed).await;
+            let ended = timeout_at(call.deadline().min(started + cleanup::BRIEFLY), freed).await;
+            if ended == Ok(Ok(cleanup::Ended::Committed)) {
+                step = call.decide(Event::Untraceable);
+            }
             if let Step::Wait { pause, .. } = &mut step {
                 *pause = pause.saturating_sub(started.elapsed());
             }

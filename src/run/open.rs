@@ -1,10 +1,15 @@
 //! Opens an attempt's transaction, without a round trip when all is well.
 
-use std::sync::{Arc, OnceLock, atomic::Ordering::Relaxed};
+use std::sync::{
+    Arc, OnceLock,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
 
 use futures_util::FutureExt;
 use mongodb::{
-    Client, ClientSession, ServerType, bson::doc, error::Error as MongoError,
+    Client, ClientSession, ServerType,
+    bson::{Bson, doc},
+    error::Error as MongoError,
     options::SelectionCriteria,
 };
 
@@ -41,15 +46,27 @@ pub(super) fn transaction(
 /// Behind a load balancer the driver hands the reply of a dropped operation to the next command on
 /// the connection. Once a closure has run it is too late to refuse: even the abort would take that
 /// reply, and leave its own in the client's pool for someone else's operation.
-pub(super) fn is_load_balanced(call: &Call) -> bool {
-    let known_not_to_be = &call.named.unbalanced;
-    if known_not_to_be.load(Relaxed) {
+pub(super) fn is_load_balanced(session: &ClientSession) -> bool {
+    // A client has no identity to remember it by, but each of its pooled sessions has a random id.
+    static KNOWN_NOT_TO_BE: [AtomicU64; 1024] = [const { AtomicU64::new(0) }; 1024];
+    let id = random_bits(session);
+    let slot = &KNOWN_NOT_TO_BE[id.unwrap_or(0) as usize % KNOWN_NOT_TO_BE.len()];
+    if id == Some(slot.load(Relaxed)) {
         return false;
     }
-    let seen = first_server_type(&call.services.client);
+    let seen = first_server_type(&session.client());
     let balanced = seen == Some(ServerType::LoadBalancer);
-    known_not_to_be.store(seen.is_some() && !balanced, Relaxed);
+    if let (Some(id), Some(_), false) = (id, seen, balanced) {
+        slot.store(id, Relaxed);
+    }
     balanced
+}
+
+fn random_bits(session: &ClientSession) -> Option<u64> {
+    match session.id().values().next()? {
+        Bson::Binary(id) => Some(u64::from_le_bytes(*id.bytes.first_chunk()?)),
+        _ => None,
+    }
 }
 
 /// The driver hides a client's options, but shows its servers to a selection predicate. This one

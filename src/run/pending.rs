@@ -9,6 +9,7 @@ use mongodb::{
     options::{Acknowledgment, TransactionOptions, WriteConcern},
 };
 use tokio::{
+    sync::oneshot,
     task::JoinHandle,
     time::{Instant, timeout_at},
 };
@@ -46,7 +47,7 @@ pub(super) struct Pending {
     /// Nothing but the commit may run on this, or the server's record is out of reach.
     pub session: ClientSession,
     pub sent: Stopwatch,
-    pub hooks: Vec<Hook>,
+    hooks: Vec<Hook>,
     /// The receipt that the last look found.
     pub found: Option<Stored>,
     /// The key, and the id of the attempt that claimed it.
@@ -54,6 +55,7 @@ pub(super) struct Pending {
     asked_for_majority: bool,
     can_send: bool,
     send_was_dropped: bool,
+    parking: Option<oneshot::Sender<ClientSession>>,
 }
 
 impl Pending {
@@ -72,6 +74,7 @@ impl Pending {
             asked_for_majority: acknowledgment(options) == Some(&Acknowledgment::Majority),
             can_send: true,
             send_was_dropped: false,
+            parking: None,
         }
     }
 
@@ -144,20 +147,33 @@ impl Pending {
         }
     }
 
-    /// Starts the hooks of a transaction that is proved to have committed.
-    pub fn run_hooks(self) -> Option<JoinHandle<()>> {
-        let Self { session, hooks, .. } = self;
-        (!hooks.is_empty()).then(|| {
-            tokio::spawn(async move {
-                for hook in hooks {
-                    if AssertUnwindSafe(hook).catch_unwind().await.is_err() {
-                        tracing::error!("an after-commit hook panicked; the commit stands");
-                    }
+    /// Keeps the session out of the pool after its release, for as long as the result lives.
+    pub fn park_on_release(&mut self) -> impl Send + use<> {
+        let (parking, parked) = oneshot::channel();
+        self.parking = Some(parking);
+        parked
+    }
+
+    /// Lets go of a transaction whose outcome is proved, and starts its hooks if it committed.
+    pub fn release(self, committed: bool) -> Option<JoinHandle<()>> {
+        let release = move || {
+            if let Some(parking) = self.parking {
+                let _ = parking.send(self.session);
+            }
+        };
+        if !committed || self.hooks.is_empty() {
+            release();
+            return None;
+        }
+        Some(tokio::spawn(async move {
+            for hook in self.hooks {
+                if AssertUnwindSafe(hook).catch_unwind().await.is_err() {
+                    tracing::error!("an after-commit hook panicked; the commit stands");
                 }
-                // A live session is what makes `Client::shutdown()` wait for the hooks.
-                drop(session);
-            })
-        })
+            }
+            // A live session is what makes `Client::shutdown()` wait for the hooks.
+            release();
+        }))
     }
 }
 

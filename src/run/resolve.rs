@@ -1,12 +1,12 @@
 //! What an `InDoubt` holds in order to ask again.
 
-use std::{sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use futures_util::future::BoxFuture;
 use mongodb::error::Error as MongoError;
 use tokio::{
     sync::Mutex,
-    time::{Instant, sleep_until, timeout_at},
+    time::{Instant, sleep_until, timeout, timeout_at},
 };
 
 use super::{
@@ -43,15 +43,25 @@ impl Unresolved {
     }
 
     /// For a commit that is still in doubt at the deadline. Kills the session, to free its locks.
-    pub fn after_commit(call: &Call, pending: Pending) -> Arc<Self> {
+    pub fn after_commit(call: &Call, mut pending: Pending) -> Arc<Self> {
+        let (killing, parked) = (cleanup::kill(&pending.session), pending.park_on_release());
         let unresolved = Self::new(call, Some(pending));
-        if let Ok(mut state) = unresolved.state.clone().try_lock_owned() {
-            tokio::spawn(async move {
-                if let Some(pending) = &mut state.pending {
-                    cleanup::kill(&pending.session).await;
-                }
-            });
-        }
+        let state = unresolved.state.clone();
+        // A question would race the kill, so it waits, though only for the first try.
+        let first_try = state.clone().try_lock_owned();
+        tokio::spawn(async move {
+            let mut killing = pin!(killing);
+            let early = timeout(cleanup::FIRST_TRY, &mut killing).await;
+            drop(first_try);
+            let killed = match early {
+                Ok(killed) => killed,
+                Err(_) => killing.await,
+            };
+            if !killed {
+                cleanup::warn_of_locks();
+            }
+            drop((state, parked));
+        });
         unresolved
     }
 
@@ -93,7 +103,7 @@ impl Unresolved {
         state.known = found;
         let pending = state.pending.take_if(|_| found != Resolution::Unknown);
         drop(state);
-        if let Some(hooks) = pending.filter(|_| own_commit).and_then(Pending::run_hooks) {
+        if let Some(hooks) = pending.and_then(|pending| pending.release(own_commit)) {
             let _ = timeout_at(until, hooks).await;
         }
         found

@@ -16,8 +16,6 @@ pub(crate) enum Standing {
     Broken,
     /// The first operation was sent and dropped. The driver thinks that nothing has begun.
     FirstOperationDropped,
-    /// Open, on a connection through a load balancer.
-    LoadBalanced,
     Aborted,
     CommitSent,
     /// Ended, and the session has moved on.
@@ -33,11 +31,6 @@ impl Mark {
         let mut text = String::with_capacity(1536);
         let _ = write!(text, "{session:?}");
         Self(text)
-    }
-
-    /// Whether the server may not yet have seen the transaction's first operation.
-    pub fn may_be_starting(&self) -> bool {
-        self.fields().is_none_or(|now| now.state == "Starting")
     }
 
     /// Whether a connection has broken under one of the session's commands.
@@ -63,9 +56,11 @@ impl Mark {
         }
         match now.state {
             "Aborted" => Standing::Aborted,
+            _ if now.commit_was_empty && then.last_use != now.last_use => {
+                Standing::FirstOperationDropped
+            }
             "Committed" => Standing::CommitSent,
             "None" => Standing::Untraceable,
-            _ if now.load_balanced => Standing::LoadBalanced,
             _ if then.last_use == now.last_use => Standing::Unused,
             "Starting" => Standing::FirstOperationDropped,
             _ if now.dirty => Standing::Broken,
@@ -88,7 +83,7 @@ impl Mark {
             dirty: dirty == "true",
             number,
             state,
-            load_balanced: rest.contains("pinned: Some(Connection("),
+            commit_was_empty: rest.starts_with("{ data_committed: false"),
         })
     }
 }
@@ -99,7 +94,8 @@ struct Fields<'a> {
     dirty: bool,
     number: &'a str,
     state: &'a str,
-    load_balanced: bool,
+    /// The driver thought that nothing had begun, and sent no commit.
+    commit_was_empty: bool,
 }
 
 fn by_public_calls(session: &mut ClientSession) -> Standing {

@@ -7,7 +7,7 @@ use mongodb::{Client, Database, error::Error as MongoError};
 
 use super::{Runner, Shared};
 use crate::{
-    Category, Config, ConfigError, Observer, Policy, PolicyBuilder,
+    Category, Config, ConfigError, Observer, Phase, Policy, PolicyBuilder,
     receipt::Store,
     run::{Budget, Services},
 };
@@ -68,26 +68,30 @@ impl RunnerBuilder {
         self
     }
 
-    /// Overrules the category of a driver error. It is given the built-in answer, and returns the
-    /// category to retry under, or `None` for no retry. It is never asked about a commit's errors.
+    /// Overrules the category of a driver error. It is given the error, its phase and the built-in
+    /// answer, and returns the category to retry under, or `None` for no retry. The closure's errors
+    /// have [`Phase::Work`]. It is never asked about a commit's errors.
     ///
     /// # Example
     ///
     /// Retry a duplicate key that is known to be a race between two upserts:
     ///
     /// ```
-    /// use mongo_txn::{Category, Runner, server_code};
+    /// use mongo_txn::{Category, Phase, Runner, server_code};
     ///
     /// # fn example(db: mongodb::Database) -> Result<(), mongo_txn::ConfigError> {
     /// let runner = Runner::builder(&db)
-    ///     .classifier(|e, usual| usual.or((server_code(e) == Some(11000)).then_some(Category::Aborted)))
+    ///     .classifier(|error, phase, usual| match (phase, server_code(error)) {
+    ///         (Phase::Work, Some(11000)) => Some(Category::Aborted),
+    ///         _ => usual,
+    ///     })
     ///     .build()?;
     /// # Ok(()) }
     /// ```
-    pub fn classifier(
-        mut self,
-        classify: impl Fn(&MongoError, Option<Category>) -> Option<Category> + Send + Sync + 'static,
-    ) -> Self {
+    pub fn classifier<F>(mut self, classify: F) -> Self
+    where
+        F: Fn(&MongoError, Phase, Option<Category>) -> Option<Category> + Send + Sync + 'static,
+    {
         self.services.classifier = Some(Box::new(classify));
         self
     }

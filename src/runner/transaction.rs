@@ -37,6 +37,8 @@ struct Draft<'a> {
     runner: Runner,
     plan: Box<Plan>,
     cancel: Cancel<'a>,
+    /// Outlives a later change of policy.
+    deadline: Option<Duration>,
 }
 
 impl Draft<'_> {
@@ -60,13 +62,15 @@ macro_rules! settings {
             /// The time for this whole call, in place of the policy's. It counts from the first
             /// poll of `run`. It does not raise the attempt limit.
             pub fn deadline(mut self, deadline: Duration) -> Self {
+                self.call.deadline = Some(deadline);
                 self.call.plan.policy.deadline = deadline;
                 self
             }
 
-            /// The policy for this call, in place of its profile. It replaces an earlier
-            /// [`deadline`](Self::deadline).
-            pub fn policy(mut self, policy: Policy) -> Self {
+            /// The policy for this call, in place of its profile. A
+            /// [`deadline`](Self::deadline) wins over its own, whichever is set first.
+            pub fn policy(mut self, mut policy: Policy) -> Self {
+                policy.deadline = self.call.deadline.unwrap_or(policy.deadline);
                 self.call.plan.policy = policy;
                 self
             }
@@ -138,6 +142,7 @@ impl<'a> Transaction<'a> {
             runner,
             plan,
             cancel,
+            deadline: None,
         };
         Self { call }
     }

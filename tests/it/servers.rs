@@ -3,13 +3,15 @@
 use std::io::{BufRead, BufReader};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use mongo_txn::testing::{Backend, Cluster, Fault, Proxy};
 use mongodb::bson::{Document, doc};
 use mongodb::error::{ErrorKind, Result};
 use mongodb::{Client, Collection};
 use tokio::signal::unix;
+
+use crate::support::eventually;
 
 const OWNER_VARIABLE: &str = "MONGO_TXN_TEST_OWNS_CLUSTER";
 
@@ -32,14 +34,6 @@ async fn ids(client: &Client, collection: &str) -> Vec<i32> {
 fn assert_connection_lost(result: Result<Document>) {
     let error = result.unwrap_err();
     assert!(matches!(*error.kind, ErrorKind::Io(_)), "{error}");
-}
-
-async fn eventually(what: &str, holds: impl AsyncFn() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(120);
-    while !holds().await {
-        assert!(Instant::now() < deadline, "timed out until {what}");
-        tokio::time::sleep(Duration::from_millis(200)).await;
-    }
 }
 
 /// A proxy for the shared set, a client through it, and a client around it.

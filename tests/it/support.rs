@@ -1,5 +1,7 @@
 //! What most tests start from: a database of their own, behind a proxy of their own.
 
+use std::time::Duration;
+
 use mongo_txn::{
     Runner,
     testing::{Cluster, Proxy},
@@ -8,6 +10,7 @@ use mongodb::{
     Client, ClientSession, Collection, Database,
     bson::{Document, doc, oid::ObjectId},
     error::Error as MongoError,
+    options::{ClientOptions, Credential},
 };
 
 pub struct Fixture {
@@ -52,6 +55,15 @@ impl Fixture {
         update.session(session).await.map(drop)
     }
 
+    /// Makes a user with no right but `readWrite` on this database.
+    pub async fn user_with_read_write(&self) -> Credential {
+        let (user, password) = ("service".to_owned(), ObjectId::new().to_hex());
+        let create = doc! { "createUser": &user, "pwd": &password, "roles": ["readWrite"] };
+        self.direct.run_command(create).await.unwrap();
+        let login = Credential::builder().username(user).password(password);
+        login.source(self.db.name().to_owned()).build()
+    }
+
     /// The committed value of a counter.
     pub async fn count(&self, id: &str) -> i32 {
         let counters = self.direct.collection::<Document>("counters");
@@ -64,4 +76,24 @@ impl Fixture {
 pub async fn heavy_slot() -> tokio::sync::MutexGuard<'static, ()> {
     static SLOT: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
     SLOT.lock().await
+}
+
+pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+    let wait = async {
+        while !holds().await {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    };
+    let waited = tokio::time::timeout(Duration::from_secs(60), wait).await;
+    assert!(waited.is_ok(), "never true: {what}");
+}
+
+/// The database of a user from [`Fixture::user_with_read_write`].
+pub async fn log_in(uri: &str, user: &Credential) -> Database {
+    let mut options = ClientOptions::parse(uri).await.unwrap();
+    options.credential = Some(user.clone());
+    let client = Client::with_options(options).unwrap();
+    let elsewhere = client.database("other").list_collection_names().await;
+    assert!(elsewhere.is_err(), "access control is off");
+    client.database(user.source.as_ref().unwrap())
 }

@@ -80,13 +80,15 @@ async fn the_demo_meets_every_fault_and_only_the_blind_loop_pays_twice() {
 #[tokio::test]
 async fn chaos_clears_this_crate_and_catches_the_blind_loop() {
     // The first five faults of this seed include lost commit replies and a killed server.
-    let args = "chaos --json --using mongo-txn,blind --faults 5 --seed 0 --callers 4";
+    let args = "chaos --json --using mongo-txn,driver,blind --faults 5 --seed 0 --callers 4";
     let generous = ["--deadline", "8s", "--allowance", "3s"];
     let args = Vec::from_iter(args.split(' ').chain(generous));
     let run = run_alone(&args).await.exits(0).json();
     let (ours, blind) = (&run["using"]["mongo-txn"], &run["using"]["blind"]);
     assert_eq!(ours["evidence"], json!([]));
     assert!(ours["answers"]["committed"].as_u64() > Some(20), "{run}");
+    let driver = &run["using"]["driver"];
+    assert!(driver["answers"]["committed"].as_u64() > Some(0), "{run}");
     assert!(run["faults"]["kill"].as_u64() > Some(0), "{run}");
     assert!(
         blind["violations"]["applied_twice"].as_u64() > Some(0),

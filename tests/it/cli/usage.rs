@@ -3,6 +3,7 @@
 use std::net::TcpListener;
 
 use mongo_txn::testing::Cluster;
+use mongodb::bson::oid::ObjectId;
 
 use super::{Ran, bank, with_own_database};
 use crate::support::heavy_slot;
@@ -84,4 +85,22 @@ async fn a_standalone_server_is_reported() {
         let ran = run(&[args, &["--uri", &uri, "--deadline", "1min"]].concat()).await;
         ran.complains(1, "need a replica set");
     }
+}
+
+#[tokio::test]
+async fn a_machine_that_cannot_start_a_server_is_told_what_to_do() {
+    let empty = std::env::temp_dir().join(format!("empty_{}", ObjectId::new()));
+    for (backend, version, words) in [
+        ("process", "8.0", "install micromamba"),
+        ("podman", "8.0", "`docker` or `process`"),
+        ("process", "latest", "a version such as"),
+    ] {
+        let mut up = bank(&["up"]);
+        up.env("PATH", &empty).env("XDG_CACHE_HOME", &empty);
+        up.env("MONGO_TXN_BACKEND", backend);
+        up.env("MONGO_TXN_SERVER_VERSION", version);
+        let ran = Ran::from(&mut up).await.exits(1);
+        assert!(ran.stderr.contains(words), "{ran:?}");
+    }
+    let _ = std::fs::remove_dir_all(empty);
 }

@@ -186,8 +186,12 @@ async fn a_duplicate_key_is_rejected_unless_a_classifier_calls_it_a_race() {
     assert_eq!(server_code(&error), Some(11000));
     rig.assert_ran_and_stored(1, 0).await;
 
-    let racing = Runner::builder(&rig.db)
-        .classifier(|e, usual| usual.or((server_code(e) == Some(11000)).then_some(Aborted)));
+    let racing = Runner::builder(&rig.db).classifier(|error, phase, usual| {
+        match (phase, server_code(error)) {
+            (mongo_txn::Phase::Work, Some(11000)) => Some(Aborted),
+            _ => usual,
+        }
+    });
     let racing = racing.build().unwrap();
     insert_if_absent(&racing, "b").await.unwrap();
     rig.assert_ran_and_stored(1 + 2, 1).await;
@@ -200,7 +204,7 @@ async fn a_duplicate_key_is_rejected_unless_a_classifier_calls_it_a_race() {
 #[tokio::test]
 async fn a_classifier_can_forbid_a_retry_but_has_no_say_over_a_commit() {
     let rig = Rig::new().await;
-    let runner = Runner::builder(&rig.db).classifier(|_, _| None);
+    let runner = Runner::builder(&rig.db).classifier(|_, _, _| None);
     let runner = runner.build().unwrap();
     let call = runner.transaction("test");
     let answer = call.run(async |txn| rig.contended_work(txn, 1).await).await;

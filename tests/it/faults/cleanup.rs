@@ -3,9 +3,9 @@
 use std::{future::pending, panic::AssertUnwindSafe};
 
 use futures_util::FutureExt;
-use mongo_txn::{Outcome, Reason, Txn, testing::Fault};
+use mongo_txn::{Outcome, Reason, Resolution, Txn, testing::Fault};
 use mongodb::error::Error as MongoError;
-use tokio::sync::Notify;
+use tokio::{sync::Notify, time};
 
 use super::{reports::Witness, rig::*};
 
@@ -82,14 +82,32 @@ async fn after_a_rejection_whose_abort_goes_astray() {
 }
 
 #[tokio::test]
-async fn after_a_cancellation_even_if_the_first_kill_is_lost() {
-    let (rig, stalled) = (Rig::new().await, Notify::new());
-    rig.proxy.inject(Fault::go_silent("killSessions"));
-    let call = rig.call().cancel_on(pending::<()>());
-    let call = call.cancel_on(stalled.notified());
-    let call = call.run(async |txn| write_then_stall(&rig, txn, &stalled).await);
-    assert_eq!(failure(call.await).reason(), Reason::Cancelled);
-    rig.assert_ran_and_left_nothing(1).await;
+async fn within_a_second_of_a_cancellation_even_if_kills_or_aborts_go_unanswered() {
+    let (kill, abort) = ("killSessions", "abortTransaction");
+    for always_silent in [kill, abort] {
+        let (rig, stalled) = (Rig::new().await, Notify::new());
+        let first_kill = rig.proxy.inject(Fault::go_silent(kill));
+        rig.proxy.inject(Fault::go_silent(always_silent).always());
+        let call = rig.call().cancel_on(pending::<()>());
+        let call = call.cancel_on(stalled.notified());
+        let call = call.run(async |txn| write_then_stall(&rig, txn, &stalled).await);
+
+        // A paused clock stands still while a blocking task runs, however slow the machine is.
+        let (thaw, thawed) = std::sync::mpsc::channel::<()>();
+        tokio::task::spawn_blocking(move || thawed.recv_timeout(ms(20_000)));
+        time::pause();
+        let started = time::Instant::now();
+        let most_of_a_second = async {
+            first_kill.wait_for_hit().await;
+            time::advance(ms(900)).await;
+        };
+        let (answer, ()) = tokio::join!(call, most_of_a_second);
+        assert_eq!(failure(answer).reason(), Reason::Cancelled);
+        rig.assert_ran_and_left_nothing(1).await;
+        assert_eq!(started.elapsed(), ms(900));
+        time::resume();
+        drop(thaw);
+    }
 }
 
 #[tokio::test]
@@ -152,4 +170,27 @@ async fn after_a_rejection_whose_abort_is_refused() {
     });
     rejection(call.await);
     rig.assert_ran_and_left_nothing(1).await;
+}
+
+#[tokio::test]
+async fn a_closure_that_sent_nothing_needs_no_clean_up() {
+    let (rig, stalled) = (Rig::new().await, Notify::new());
+    let call = rig.call().cancel_on(stalled.notified()).run(async |_| {
+        stalled.notify_one();
+        pending::<Result<(), MongoError>>().await
+    });
+    assert_eq!(failure(call.await).reason(), Reason::Cancelled);
+    assert_eq!(rig.take_commands(), []);
+}
+
+#[tokio::test]
+async fn a_kill_that_goes_unanswered_delays_no_resolution() {
+    let rig = Rig::new().await;
+    rig.proxy.inject(Fault::go_silent("killSessions").always());
+    rig.proxy.inject(Fault::lose_reply(COMMIT));
+    let cut_off = rig.proxy.inject(Fault::lose_request(COMMIT).always());
+    let doubt = rig.run_into_doubt(rig.call()).await;
+    cut_off.clear();
+    assert_eq!(doubt.resolve().await, Resolution::Committed);
+    rig.assert_ran_and_stored(1, 1).await;
 }

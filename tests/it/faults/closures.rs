@@ -130,15 +130,52 @@ async fn one_that_commits_and_then_times_out_is_not_run_again() {
 
 #[tokio::test]
 async fn one_that_drops_its_first_operation_is_not_ok() {
+    for then_commits in [false, true] {
+        let rig = Rig::new().await;
+        let silence = rig.proxy.inject(Fault::go_silent_after("update"));
+        let call = rig.call().run(async |txn| {
+            tokio::select! {
+                done = rig.work(txn) => done,
+                () = silence.wait_for_hit() => match then_commits {
+                    true => ClientSession::commit_transaction(txn).await,
+                    false => Ok(()),
+                },
+            }
+        });
+        assert_eq!(failure(call.await).reason(), Reason::OperationDropped);
+        rig.assert_ran_and_left_nothing(1).await;
+    }
+}
+
+#[tokio::test]
+async fn one_that_commits_by_a_plain_command_is_not_rejected() {
     let rig = Rig::new().await;
-    let silence = rig.proxy.inject(Fault::go_silent_after("update"));
-    let call = rig.call().run(async |txn| {
-        tokio::select! {
-            done = rig.work(txn) => done,
-            () = silence.wait_for_hit() => Ok(()),
-        }
-    });
-    assert_eq!(failure(call.await).reason(), Reason::OperationDropped);
+    let admin = rig.client.database("admin");
+    let commit = async |session: &mut ClientSession| {
+        let command = admin.run_command(doc! { COMMIT: 1 });
+        command.session(session).await.map(drop)
+    };
+    let (answer, report) = meddling(&rig, Returns::OwnError, commit).await;
+    assert_eq!(doubt(answer).reason(), Reason::EndedByClosure);
+    assert_eq!(report.outcome, mongo_txn::Outcome::Unknown);
+    rig.assert_ran_and_stored(1, 1).await;
+}
+
+#[tokio::test]
+async fn one_that_is_always_busy_still_meets_its_deadline() {
+    let rig = Rig::new().await;
+    let call = rig
+        .call()
+        .deadline(LIMIT)
+        .run(async |txn| -> Result<(), MongoError> {
+            rig.work(txn).await?;
+            skip(LIMIT);
+            for _ in 0..10_000_000 {
+                tokio::task::coop::consume_budget().await;
+            }
+            panic!("the deadline did not end the attempt")
+        });
+    assert_eq!(failure(call.await).reason(), Reason::DeadlineExceeded);
     rig.assert_ran_and_left_nothing(1).await;
 }
 

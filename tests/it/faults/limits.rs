@@ -178,3 +178,11 @@ async fn the_longest_limits_work_through_retries_and_the_outcome_check() {
     rig.run(call.deadline(Duration::MAX)).await.0.unwrap();
     rig.assert_ran_and_stored(2, 1).await;
 }
+
+#[tokio::test]
+async fn a_calls_deadline_outlives_a_policy_that_is_set_after_it() {
+    let rig = Rig::new().await;
+    let call = rig.call().deadline(LIMIT).policy(Policy::patient());
+    let left = call.run(async |txn| rig.work(txn).await.map(|()| txn.remaining()));
+    assert!(left.await.unwrap() <= LIMIT);
+}

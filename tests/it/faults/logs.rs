@@ -206,7 +206,7 @@ async fn no_document_value_or_key_reaches_a_log_a_message_or_a_report() {
     assert_says(rejection(rejected), EMAIL);
 
     let retrying = rig.builder(telltale());
-    let retrying = retrying.classifier(|_, _| Some(Category::Aborted));
+    let retrying = retrying.classifier(|_, _, _| Some(Category::Aborted));
     let call = retrying.build().unwrap().transaction("sign-up");
     let call = call.queue_on([EMAIL]).key(EMAIL, &user);
     let described = format!("{call:?}");

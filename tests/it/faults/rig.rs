@@ -7,7 +7,7 @@ use std::{
         Arc, Mutex,
         atomic::{AtomicU32, Ordering::SeqCst},
     },
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use futures_util::FutureExt;
@@ -26,6 +26,7 @@ use mongodb::{
 use tokio::sync::MutexGuard;
 
 use crate::support::Fixture;
+pub use crate::support::eventually;
 
 pub const COMMIT: &str = "commitTransaction";
 
@@ -244,14 +245,6 @@ pub fn skip(time: Duration) {
     tokio::time::pause();
     let _ = tokio::time::advance(time).now_or_never();
     tokio::time::resume();
-}
-
-pub async fn eventually(what: &str, holds: impl AsyncFn() -> bool) {
-    let started = Instant::now();
-    while !holds().await {
-        assert!(started.elapsed().as_secs() < 60, "gave up on: {what}");
-        tokio::time::sleep(ms(10)).await;
-    }
 }
 
 pub const fn ms(milliseconds: u64) -> Duration {

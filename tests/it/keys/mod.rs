@@ -21,6 +21,8 @@ use mongodb::{
 };
 use tokio::sync::watch;
 
+use crate::support::eventually;
+
 pub const KEY: &str = "order-42";
 pub const COMMIT: &str = "commitTransaction";
 
@@ -79,16 +81,6 @@ pub fn unknown<T: std::fmt::Debug>(answer: Answer<T>, reason: Reason) -> InDoubt
         Err(Error::Unknown(doubt)) if doubt.reason() == reason => doubt,
         other => panic!("expected doubt with {reason}, got {other:?}"),
     }
-}
-
-pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
-    let wait = async {
-        while !holds().await {
-            tokio::time::sleep(Duration::from_millis(20)).await;
-        }
-    };
-    let waited = tokio::time::timeout(Duration::from_secs(60), wait).await;
-    assert!(waited.is_ok(), "never true: {what}");
 }
 
 pub async fn resolved(doubt: &InDoubt) -> Resolution {

@@ -6,16 +6,13 @@ use mongo_txn::{
     KeyStatus, Settlement,
     testing::{Cluster, Fault},
 };
-use mongodb::{
-    bson::{DateTime, oid::ObjectId},
-    options::Credential,
-};
+use mongodb::bson::{DateTime, oid::ObjectId};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_bytes::ByteBuf;
 use tokio::sync::Notify;
 
 use super::*;
-use crate::support::{Fixture, heavy_slot};
+use crate::support::{Fixture, heavy_slot, log_in};
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 
@@ -123,7 +120,7 @@ async fn a_user_with_only_read_write_gets_retention_expiry_settling_and_clean_up
     let set = set.set_parameter("ttlMonitorSleepSecs", 1);
     let cluster = set.start().await.unwrap();
     let f = Fixture::on(&cluster).await;
-    let db = log_in_with_read_write(&f).await;
+    let db = log_in(f.proxy.uri(), &f.user_with_read_write().await).await;
     let runner = Runner::new(&db);
 
     assert_kept_for(&runner, "week", 7 * DAY).await;
@@ -161,19 +158,6 @@ async fn a_user_with_only_read_write_gets_retention_expiry_settling_and_clean_up
     let call = keyed(&Runner::new(&f.direct), KEY).deadline(Duration::from_secs(20));
     let answer = call.run(async |txn| bump(&f.direct, txn).await).await;
     assert_eq!((ok(answer), f.count("a").await), ((4, false), 4));
-}
-
-async fn log_in_with_read_write(f: &Fixture) -> Database {
-    let (user, password) = ("service".to_owned(), ObjectId::new().to_hex());
-    let create = doc! { "createUser": &user, "pwd": &password, "roles": ["readWrite"] };
-    f.direct.run_command(create).await.unwrap();
-    let login = Credential::builder().username(user).password(password);
-    let mut options = ClientOptions::parse(f.proxy.uri()).await.unwrap();
-    options.credential = Some(login.source(f.db.name().to_owned()).build());
-    let client = Client::with_options(options).unwrap();
-    let elsewhere = client.database("other").list_collection_names().await;
-    assert!(elsewhere.is_err(), "access control is off");
-    client.database(f.db.name())
 }
 
 async fn assert_kept_for(runner: &Runner, key: &str, retention: Duration) {

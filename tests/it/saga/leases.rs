@@ -6,11 +6,14 @@ use mongo_txn::{
     saga::{Saga, SagaErrorKind, Sagas, Status},
     testing::{Cluster, Fault},
 };
-use mongodb::bson::doc;
+use mongodb::{Database, bson::doc};
 use tokio::{sync::Notify, time::sleep};
 
 use super::{LEASE, World, confirm, expect, short_leased};
-use crate::support::{Fixture, heavy_slot};
+use crate::{
+    keys::bump,
+    support::{Fixture, heavy_slot, log_in},
+};
 
 #[tokio::test]
 async fn concurrent_starts_of_one_id_share_one_run() {
@@ -149,30 +152,39 @@ async fn on_a_sharded_cluster_a_successor_frees_the_old_workers_locks() {
     let _slot = heavy_slot().await;
     let cluster = Cluster::builder().sharded().start().await.unwrap();
     let world = World::on(Fixture::on(&cluster).await).await;
-    let first = world.start().run(async |saga, ()| {
+    succeed_a_worker_that_left_locks(&world, &world.db, &world.direct).await;
+}
+
+#[tokio::test]
+async fn a_user_with_only_read_write_runs_sagas_and_frees_an_old_workers_locks() {
+    let _slot = heavy_slot().await;
+    let cluster = Cluster::builder().auth().start().await.unwrap();
+    let world = World::on(Fixture::on(&cluster).await).await;
+    let user = world.user_with_read_write().await;
+    let old = log_in(world.proxy.uri(), &user).await;
+    succeed_a_worker_that_left_locks(&world, &old, &log_in(cluster.uri(), &user).await).await;
+}
+
+/// The `old` worker goes through the world's proxy, and the `new` one past it.
+async fn succeed_a_worker_that_left_locks(world: &World, old: &Database, new: &Database) {
+    let first = short_leased(&Runner::new(old)).saga("test", "id", &());
+    let first = first.run(async |saga, ()| {
         let count = saga.transaction("count", async |txn| {
-            world.increment("a", txn).await?;
+            bump(old, txn).await?;
             for clean_up in ["killSessions", "abortTransaction"] {
                 world.proxy.inject(Fault::go_silent(clean_up).always());
             }
-            world.crash::<anyhow::Result<()>>().await
+            world.crash::<anyhow::Result<i32>>().await
         });
         count.required().await
     });
     world.until_crash(first).await;
 
     // Shorter than the server's lifetime limit, which would free the locks by itself.
-    let runner =
-        Runner::builder(&world.direct).profile("test", |policy| policy.deadline(LEASE * 40));
+    let runner = Runner::builder(new).profile("test", |policy| policy.deadline(LEASE * 40));
     let sagas = short_leased(&runner.build().unwrap());
-    let counters = world
-        .direct
-        .collection::<mongodb::bson::Document>("counters");
     let report = sagas.resume("test", "id", async |saga, ()| {
-        let count = saga.transaction("count", async |txn| {
-            let update = counters.update_one(doc! { "_id": "a" }, doc! { "$inc": { "n": 1 } });
-            update.session(txn).await.map(drop)
-        });
+        let count = saga.transaction("count", async |txn| bump(new, txn).await);
         count.required().await
     });
     confirm(report.await, Status::Completed, "count:done");

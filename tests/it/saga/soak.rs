@@ -1,11 +1,15 @@
-//! Eight workers, a thousand sagas, and faults throughout.
+//! Many workers, many sagas, and faults throughout.
 
 use std::{
     future::pending,
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, AtomicI32, Ordering::SeqCst},
+    },
     time::Duration,
 };
 
+use futures_util::future::join_all;
 use mongo_txn::{
     Runner,
     saga::{ActionError, Saga, SagaErrorKind, Sagas, Status},
@@ -22,6 +26,7 @@ use super::{
     shop::{Books, Order, PRICE, Shop, Trap},
     short_leased,
 };
+use crate::support::eventually;
 
 const WORKERS: i32 = 8;
 const SAGAS: i32 = 1000;
@@ -127,12 +132,57 @@ async fn every_saga_ends_completed_or_compensated_and_the_books_balance() {
         broken > 50 && resumed > 50,
         "{broken} broken, {resumed} resumed"
     );
-    audit(&db).await;
+    audit(&db, SAGAS).await;
 }
 
-async fn audit(db: &Database) {
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn sagas_ride_out_a_stepdown_and_a_killed_primary() {
+    let _slot = crate::support::heavy_slot().await;
+    let cluster = Cluster::replica_set(3).await.unwrap();
+    let db = cluster.client().await.database("shop");
+    Shop::open(&db, ACCOUNTS).await;
+    let (sagas, shop) = (short_leased(&Runner::new(&db)), Shop::calm(&db));
+    let (started, over) = (AtomicI32::new(0), AtomicBool::new(false));
+    let buyer = async |_| {
+        while !over.load(SeqCst) {
+            let n = started.fetch_add(1, SeqCst);
+            let body = async |saga: &Saga, order| shop.purchase(saga, order).await;
+            let id = n.to_string();
+            // The card processor shares the servers, so a look-up or a refund can fail with them.
+            while sagas
+                .saga("purchase", &id, &order(n))
+                .run(body)
+                .await
+                .unwrap()
+                .status
+                == Status::NeedsAttention
+            {
+                sagas.retry(&id, "after the failover").await.unwrap();
+            }
+        }
+    };
+    let more_sagas = async || {
+        let enough = started.load(SeqCst) + 12;
+        eventually("more sagas", async || started.load(SeqCst) >= enough).await;
+    };
+    let faults = async {
+        more_sagas().await;
+        cluster.step_down().await.unwrap();
+        more_sagas().await;
+        cluster
+            .kill(cluster.primary().await.unwrap())
+            .await
+            .unwrap();
+        more_sagas().await;
+        over.store(true, SeqCst);
+    };
+    tokio::join!(join_all((0..6).map(buyer)), faults);
+    audit(&db, started.into_inner()).await;
+}
+
+async fn audit(db: &Database, sagas: i32) {
     let (books, heads) = (Books::read(db).await, all(db, "sagas", doc! {}).await);
-    assert_eq!(heads.len(), SAGAS as usize);
+    assert_eq!(heads.len(), sagas as usize);
     let mut completed = 0;
     for head in heads {
         let id = head.get_str("_id").unwrap();

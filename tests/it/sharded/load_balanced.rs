@@ -25,8 +25,18 @@ pub async fn the_mode_is_refused_because_the_driver_mixes_up_replies(cluster: &C
     the_driver_answers_with_the_reply_to_a_dropped_read(&balancer, &connect().await).await;
 
     let db = connect().await;
-    let bare = with_retry(db.client(), never::<()>).await;
-    assert_eq!(failed(bare), Reason::LoadBalanced);
+    let one_call_site = async |db: &Database, may_run: bool| {
+        with_retry(db.client(), async |txn| match may_run {
+            true => Ok(()),
+            false => never(txn).await,
+        })
+        .await
+    };
+    one_call_site(&plain, true).await.unwrap();
+    assert_eq!(
+        failed(one_call_site(&db, false).await),
+        Reason::LoadBalanced
+    );
     let runner = Runner::new(&db);
     let answer = keyed(&runner, KEY).run(never::<()>).await;
     assert_eq!(failed(answer), Reason::LoadBalanced);

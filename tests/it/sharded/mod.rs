@@ -31,6 +31,7 @@ async fn the_promises_hold_on_a_sharded_cluster() {
     cases! { cluster:
         routers::a_transaction_commits_on_both_shards_or_on_neither,
         routers::a_commit_whose_replies_are_lost_is_not_run_again,
+        routers::a_dropped_operation_that_reaches_its_shard_behind_the_kill_leaves_no_locks,
         receipts::a_receipt_on_another_shard_commits_with_the_work,
         receipts::a_collection_sharded_on_hashed_id_keeps_one_effect_for_each_key,
         routers::a_router_killed_before_the_commit_leaves_no_locks,

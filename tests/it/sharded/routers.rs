@@ -13,7 +13,10 @@ use mongo_txn::{
 use mongodb::options::TransactionOptions;
 
 use super::*;
-use crate::keys::{COMMIT, Commands, eventually, set_failpoint};
+use crate::{
+    keys::{COMMIT, Commands, set_failpoint},
+    support::eventually,
+};
 
 /// Well short of the 60 s after which the server would end a forgotten transaction by itself.
 const DEADLINE: Duration = Duration::from_secs(40);
@@ -44,6 +47,33 @@ pub async fn a_commit_whose_replies_are_lost_is_not_run_again(cluster: &Cluster)
     let answer = with_retry(&client, async |txn| pair.bump(txn).await).await;
     assert_eq!((answer.unwrap(), lost.hits()), ([1, 1], 3));
     assert_eq!(pair.counts(cluster, 0).await, [1, 1]);
+}
+
+pub async fn a_dropped_operation_that_reaches_its_shard_behind_the_kill_leaves_no_locks(
+    cluster: &Cluster,
+) {
+    let proxy = Proxy::start(cluster).await.unwrap();
+    let client = proxy.client().await;
+    let pair = Pair::new(&client).await;
+    let delayed = proxy.inject(Fault::hold("findAndModify").skip(1));
+    let second_kill = proxy.inject(Fault::hold("killSessions").skip(1));
+    let call = Runner::new(&pair.0[0]).transaction("pair");
+    let call = call.cancel_on(delayed.wait_for_hit());
+    let answer = call.run(async |txn| pair.bump(txn).await).await;
+    assert!(matches!(answer, Err(Error::Failed(_))));
+    eventually("a second kill", async || second_kill.hits() > 0).await;
+    delayed.release().await;
+    second_kill.release().await;
+
+    let other = cluster.client().await;
+    let pair = Pair(pair.0.map(|db| other.database(db.name())));
+    let call = Runner::new(&pair.0[0])
+        .transaction("pair")
+        .deadline(DEADLINE);
+    assert_eq!(
+        call.run(async |txn| pair.bump(txn).await).await.unwrap(),
+        [1, 1]
+    );
 }
 
 pub async fn a_router_killed_before_the_commit_leaves_no_locks(cluster: &Cluster) {
