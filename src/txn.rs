@@ -21,7 +21,8 @@ pub(crate) type Hook = BoxFuture<'static, ()>;
 /// One attempt's transaction. Pass it to every operation as `.session(&mut *txn)`, or to any
 /// function that takes `&mut ClientSession`.
 pub struct Txn {
-    pub(crate) session: ClientSession,
+    /// Boxed, since it is large and changes hands often.
+    pub(crate) session: Box<ClientSession>,
     /// The mutex only makes `Txn` `Sync`.
     hooks: Mutex<Vec<Hook>>,
     attempt: u32,
@@ -29,7 +30,7 @@ pub struct Txn {
 }
 
 impl Txn {
-    pub(crate) fn new(session: ClientSession, attempt: u32, until: Instant) -> Self {
+    pub(crate) fn new(session: Box<ClientSession>, attempt: u32, until: Instant) -> Self {
         Self {
             session,
             hooks: Mutex::default(),

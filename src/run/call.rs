@@ -109,8 +109,8 @@ impl Plan {
 pub(super) struct Call {
     pub services: Arc<Services>,
     pub named: Arc<Named>,
-    pub options: TransactionOptions,
-    pub after: Option<CommitTime>,
+    pub options: Arc<TransactionOptions>,
+    pub after: Option<Arc<CommitTime>>,
     pub claim: Option<Arc<Claim>>,
     pub decider: Decider,
     pub recorder: Recorder,
@@ -126,7 +126,7 @@ impl Call {
         if let Some(budget) = &services.budget {
             budget.call_started();
         }
-        let options = with_defaults(plan.options, &policy);
+        let options = Arc::new(with_defaults(plan.options, &policy));
         let place = Place::new(if policy.queue { plan.line } else { Line::None });
         policy.deadline = policy.deadline.min(LONGEST_DEADLINE);
         policy.deadline -= TIMER_SLACK.min(policy.deadline / 50);
@@ -135,7 +135,7 @@ impl Call {
             services,
             named: plan.named,
             options,
-            after: plan.after,
+            after: plan.after.map(Arc::new),
             claim: plan.claim,
             recorder,
             place,

@@ -44,14 +44,14 @@ pub(super) enum Ended {
 }
 
 /// Starts the clean-up. The receiver ends when the locks are free.
-pub(super) fn start(session: ClientSession, disposal: Disposal) -> oneshot::Receiver<Ended> {
+pub(super) fn start(session: Box<ClientSession>, disposal: Disposal) -> oneshot::Receiver<Ended> {
     let (freed, when_freed) = oneshot::channel();
     tokio::spawn(dispose(session, disposal, Some(freed)));
     when_freed
 }
 
 pub(super) async fn dispose(
-    mut session: ClientSession,
+    mut session: Box<ClientSession>,
     disposal: Disposal,
     freed: Option<oneshot::Sender<Ended>>,
 ) {

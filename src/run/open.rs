@@ -18,24 +18,27 @@ use crate::classify::is_unreached;
 
 pub(super) fn transaction(
     call: &Call,
-) -> impl Future<Output = Result<ClientSession, MongoError>> + use<> {
+) -> impl Future<Output = Result<Box<ClientSession>, MongoError>> + use<> {
     let (client, claim) = (call.services.client.clone(), call.claim.clone());
     let (options, after) = (call.options.clone(), call.after.clone());
     async move {
         if let Some(claim) = claim {
             claim.store.prepare().await?;
         }
-        let mut session = client.start_session().await?;
+        let mut session = Box::new(client.start_session().await?);
         if let Some(time) = after {
             time.advance(&mut session);
         }
-        let start = session.start_transaction().with_options(options.clone());
+        let start = session.start_transaction().with_options((*options).clone());
         match start.await {
             // The driver did not wait for a server. A command does, and says why there is none.
             Err(error) if is_unreached(&error) => {
                 let admin = client.database("admin");
                 admin.run_command(doc! { "ping": 1 }).await?;
-                session.start_transaction().with_options(options).await?;
+                session
+                    .start_transaction()
+                    .with_options((*options).clone())
+                    .await?;
             }
             started => started?,
         }

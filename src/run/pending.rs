@@ -45,7 +45,7 @@ pub(super) enum Mishap {
 
 pub(super) struct Pending {
     /// Nothing but the commit may run on this, or the server's record is out of reach.
-    pub session: ClientSession,
+    pub session: Box<ClientSession>,
     pub sent: Stopwatch,
     hooks: Vec<Hook>,
     /// The receipt that the last look found.
@@ -55,7 +55,7 @@ pub(super) struct Pending {
     asked_for_majority: bool,
     can_send: bool,
     send_was_dropped: bool,
-    parking: Option<oneshot::Sender<ClientSession>>,
+    parking: Option<oneshot::Sender<Box<ClientSession>>>,
 }
 
 impl Pending {

@@ -4,6 +4,8 @@
 //! transaction from the next that a closure started. Its `Debug` text can, so that is read first.
 //! Should a later driver change the text, a coarser test through public calls takes over.
 
+use std::fmt::{self, Write};
+
 use futures_util::FutureExt;
 use mongodb::ClientSession;
 
@@ -22,80 +24,105 @@ pub(crate) enum Standing {
     Untraceable,
 }
 
-/// A session's state at one moment.
-pub(crate) struct Mark(String);
+/// A session at one moment.
+pub(crate) struct Mark(Text);
 
 impl Mark {
     pub fn of(session: &ClientSession) -> Self {
-        use std::fmt::Write;
-        let mut text = String::with_capacity(1536);
-        let _ = write!(text, "{session:?}");
-        Self(text)
+        Self(Text::of(session, "client"))
     }
 
     /// Whether a connection has broken under one of the session's commands.
     pub fn is_broken(&self) -> bool {
-        self.fields().is_some_and(|now| now.dirty)
+        self.0.usage().is_some_and(|(now, _)| now.dirty)
     }
 
     /// Whether the session has certainly sent nothing since this mark.
     pub fn nothing_sent_since(&self, session: &ClientSession) -> bool {
         let now = Self::of(session);
-        let both = self.fields().zip(now.fields());
-        both.is_some_and(|(then, now)| (then.id, then.last_use) == (now.id, now.last_use))
+        let both = self.0.usage().zip(now.0.usage());
+        both.is_some_and(|((then, _), (now, _))| then == now)
     }
 
     /// What became of the transaction that was open at this mark.
     pub fn standing(&self, session: &mut ClientSession) -> Standing {
-        let now = Self::of(session);
-        let (Some(then), Some(now)) = (self.fields(), now.fields()) else {
-            return by_public_calls(session);
-        };
-        if (then.id, then.number) != (now.id, now.number) {
-            return Standing::Untraceable;
-        }
-        match now.state {
+        let read = self.standing_in(&Text::of(session, "InProgress"));
+        read.unwrap_or_else(|| by_public_calls(session))
+    }
+
+    fn standing_in(&self, text: &Text) -> Option<Standing> {
+        let ((then, _), (now, rest)) = (self.0.usage()?, text.usage()?);
+        let (_, state) = rest.split_once("Transaction { state: ")?;
+        let used = then.last_use != now.last_use;
+        Some(match state.split([' ', ',']).next()? {
+            _ if (then.id, then.number) != (now.id, now.number) => Standing::Untraceable,
+            "None" => Standing::Untraceable,
             "Aborted" => Standing::Aborted,
-            _ if now.commit_was_empty && then.last_use != now.last_use => {
+            // The driver thought that nothing had begun, and sent no commit.
+            "Committed" if used && state.starts_with("Committed { data_committed: false") => {
                 Standing::FirstOperationDropped
             }
             "Committed" => Standing::CommitSent,
-            "None" => Standing::Untraceable,
-            _ if then.last_use == now.last_use => Standing::Unused,
+            "Starting" | "InProgress" if !used => Standing::Unused,
             "Starting" => Standing::FirstOperationDropped,
-            _ if now.dirty => Standing::Broken,
-            _ => Standing::Open,
-        }
-    }
-
-    fn fields(&self) -> Option<Fields<'_>> {
-        let (_, rest) = self.0.split_once("ServerSession { id: ")?;
-        let (id, rest) = rest.split_once(", last_use: ")?;
-        let (last_use, rest) = rest.split_once(", dirty: ")?;
-        let (dirty, rest) = rest.split_once(", txn_number: ")?;
-        let (number, rest) = rest.split_once([' ', ','])?;
-        let (_, rest) = rest.split_once("Transaction { state: ")?;
-        let (state, rest) = rest.split_once([' ', ','])?;
-        let known = ["None", "Starting", "InProgress", "Committed", "Aborted"];
-        known.contains(&state).then(|| Fields {
-            id,
-            last_use,
-            dirty: dirty == "true",
-            number,
-            state,
-            commit_was_empty: rest.starts_with("{ data_committed: false"),
+            "InProgress" if now.dirty => Standing::Broken,
+            "InProgress" => Standing::Open,
+            _ => return None,
         })
     }
 }
 
-struct Fields<'a> {
+/// The start of a session's `Debug` text. Every attempt reads it twice, so the rest is not made.
+struct Text {
+    start: String,
+    last_word: &'static str,
+}
+
+#[derive(PartialEq)]
+struct Usage<'a> {
     id: &'a str,
     last_use: &'a str,
     dirty: bool,
     number: &'a str,
-    state: &'a str,
-    /// The driver thought that nothing had begun, and sent no commit.
-    commit_was_empty: bool,
+}
+
+impl Text {
+    fn of(session: &ClientSession, last_word: &'static str) -> Self {
+        let start = String::with_capacity(1024);
+        let mut text = Self { start, last_word };
+        let _ = write!(text, "{session:?}");
+        text
+    }
+
+    /// What the driver notes of the session's use, and the text after that.
+    fn usage(&self) -> Option<(Usage<'_>, &str)> {
+        let (_, rest) = self.start.split_once("ServerSession { id: ")?;
+        let (id, rest) = rest.split_once(", last_use: ")?;
+        let (last_use, rest) = rest.split_once(", dirty: ")?;
+        let (dirty, rest) = rest.split_once(',')?;
+        let (number, rest) = rest.strip_prefix(" txn_number: ")?.split_once([' ', ','])?;
+        let dirty = dirty.parse().ok()?;
+        Some((
+            Usage {
+                id,
+                last_use,
+                dirty,
+                number,
+            },
+            rest,
+        ))
+    }
+}
+
+impl Write for Text {
+    fn write_str(&mut self, word: &str) -> fmt::Result {
+        self.start.push_str(word);
+        if word == self.last_word {
+            Err(fmt::Error)
+        } else {
+            Ok(())
+        }
+    }
 }
 
 fn by_public_calls(session: &mut ClientSession) -> Standing {
@@ -104,5 +131,35 @@ fn by_public_calls(session: &mut ClientSession) -> Standing {
         Some(Err(_)) if session.operation_time().is_none() => Standing::Unused,
         Some(Err(_)) => Standing::Open,
         _ => Standing::Untraceable,
+    }
+}
+
+#[cfg(all(test, feature = "testing"))]
+mod tests {
+    use mongodb::bson::doc;
+
+    use super::*;
+    use crate::testing::Cluster;
+
+    #[tokio::test]
+    async fn public_calls_take_over_from_a_text_that_cannot_be_read() {
+        let client = Cluster::shared().await.client().await;
+        let (start, last_word) = ("a later driver's text".to_owned(), "");
+        let mark = Mark(Text { start, last_word });
+        let mut session = client.start_session().await.unwrap();
+        session.start_transaction().await.unwrap();
+        assert_eq!(mark.standing(&mut session), Standing::Unused);
+
+        let rows = client.database("standing").collection("rows");
+        rows.insert_one(doc! {})
+            .session(&mut session)
+            .await
+            .unwrap();
+        assert_eq!(mark.standing(&mut session), Standing::Open);
+        assert!(!mark.nothing_sent_since(&session));
+
+        session.commit_transaction().await.unwrap();
+        assert_eq!(rows.count_documents(doc! {}).await.unwrap(), 1);
+        assert_eq!(mark.standing(&mut session), Standing::Untraceable);
     }
 }
