@@ -62,15 +62,11 @@ async fn main() -> Result<()> {
         let db = cluster.client().await.database(DATABASE);
         open_connections(&db).await?;
         let warm_up = Duration::from_secs(1);
-        run_once(&cluster, &db, &WORKLOADS[0], Contender::Driver, warm_up, 0).await?;
+        one_task_alone(&cluster, &db, warm_up).await?;
 
-        let mut alone = None;
         for workload in workloads {
             let measured = measure(&cluster, &db, workload, &options).await?;
-            if workload.name.starts_with("alone") {
-                alone = Some(measured[0].commits.median);
-            }
-            measured.iter().for_each(|row| row.print(alone));
+            measured.iter().for_each(Row::print);
             rows.extend(measured);
         }
         db.client().clone().shutdown().await;
@@ -89,7 +85,10 @@ async fn measure(
 ) -> Result<Vec<Row>> {
     let contenders = [&[Contender::Driver], &options.through[..]].concat();
     let mut runs = vec![Vec::new(); contenders.len()];
+    let mut alone = Vec::new();
     for round in 0..options.rounds as usize {
+        // Measured in every round, since the machine's speed drifts.
+        alone.push(one_task_alone(cluster, db, options.length / 2).await?);
         // Each round starts with another contender, so that none always follows the same one.
         for turn in 0..contenders.len() {
             let index = (round + turn) % contenders.len();
@@ -105,10 +104,23 @@ async fn measure(
         let name = format!("{} {}", workload.name, group.label);
         for (of, contender) in contenders.iter().enumerate() {
             let (name, own, driver) = (name.trim_end().to_owned(), rounds(of), rounds(0));
-            rows.push(Row::new(name, *contender, &own, &driver, options.length));
+            rows.push(Row::new(
+                name,
+                *contender,
+                &own,
+                &driver,
+                &alone,
+                options.length,
+            ));
         }
     }
     Ok(rows)
+}
+
+/// The driver's commits per second.
+async fn one_task_alone(cluster: &Cluster, db: &Database, length: Duration) -> Result<f64> {
+    let tallies = run_once(cluster, db, &WORKLOADS[0], Contender::Driver, length, 0).await?;
+    Ok(f64::from(tallies[0].commits_in_time) / length.as_secs_f64())
 }
 
 async fn run_once(

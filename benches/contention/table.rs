@@ -18,6 +18,7 @@ pub struct Row {
     /// The median of each round's ratio, so that drift between rounds cancels out.
     pub commits_to_driver: f64,
     pub p99_to_driver: f64,
+    commits_to_alone: f64,
     p50: Rounds,
     p99: Rounds,
     attempts: Rounds,
@@ -25,12 +26,14 @@ pub struct Row {
 }
 
 impl Row {
-    /// `own` and `driver` have one tally for each round.
+    /// For each round, `own` and `driver` have a tally, and `alone` the commits per second of the
+    /// driver with one task.
     pub fn new(
         workload: String,
         contender: Contender,
         own: &[&Tally],
         driver: &[&Tally],
+        alone: &[f64],
         length: Duration,
     ) -> Self {
         let rate = |tally: &Tally| f64::from(tally.commits_in_time) / length.as_secs_f64();
@@ -41,12 +44,14 @@ impl Row {
             let ratios = own.iter().zip(driver).map(|(a, b)| figure(a) / figure(b));
             Rounds::of(ratios).median
         };
+        let to_alone = own.iter().zip(alone).map(|(own, alone)| rate(own) / alone);
         Self {
             workload,
             contender,
             commits: rounds(&rate),
             commits_to_driver: to_driver(&rate),
             p99_to_driver: to_driver(&latency(0.99)),
+            commits_to_alone: Rounds::of(to_alone).median,
             p50: rounds(&latency(0.5)),
             p99: rounds(&latency(0.99)),
             attempts: rounds(&attempts),
@@ -54,8 +59,7 @@ impl Row {
         }
     }
 
-    /// `alone` is the driver's commits per second with one task.
-    pub fn print(&self, alone: Option<f64>) {
+    pub fn print(&self) {
         let ratio = |ratio: f64| match ratio.is_finite() {
             true => format!("{ratio:.2}"),
             false => "–".to_owned(),
@@ -66,7 +70,7 @@ impl Row {
             self.contender.label(),
             self.commits,
             ratio(self.commits_to_driver),
-            ratio(self.commits.median / alone.unwrap_or(f64::NAN)),
+            ratio(self.commits_to_alone),
             self.p50,
             self.p99,
             ratio(self.p99_to_driver),

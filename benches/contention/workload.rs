@@ -54,7 +54,7 @@ const HOT: &[Group] = &[group("", 64, Pick::Hot)];
 const WARM: &[Group] = &[group("", 64, Pick::Uniform)];
 const THINK: Duration = Duration::from_millis(10);
 
-/// Each `alone` comes before the workloads that are compared with it.
+/// The first is the one task that the others are compared with.
 pub static WORKLOADS: &[Workload] = &[
     workload("alone", ALONE),
     workload("hot", HOT),
