@@ -75,8 +75,11 @@ impl<'s> Visit<'s> {
 
     async fn conclude(mut self, acted: Result<Entry, SagaError>) -> Result<Entry, SagaError> {
         let (saga, mut entry) = (self.saga, acted?);
-        if self.task.is_some() {
-            entry = self.finish_task(entry).await?;
+        match self.task {
+            // No yield may follow this: the body could drop the step unnoticed.
+            Some(_) => entry = self.finish_task(entry).await?,
+            // A long replay awaits nothing else, and must not keep the heartbeat from running.
+            None => yield_now().await,
         }
         give_way(saga, entry.position).await;
         Ok(entry)
@@ -128,8 +131,6 @@ async fn replay_until(saga: &Saga, ready: impl Fn(&Progress) -> bool) -> bool {
 /// Hands a result over no sooner than the record shows, since what follows it could drop other
 /// branches, or take their turn.
 async fn give_way(saga: &Saga, position: u32) {
-    // A long replay awaits nothing else, and must not keep the heartbeat from running.
-    yield_now().await;
     if !replay_until(saga, |now| !now.holds_back(position)).await {
         saga.change(|now| now.mismatch("does not start it beside the steps that it ran beside"));
     }
