@@ -13,7 +13,7 @@ use tokio::{
 };
 
 use crate::{
-    Phase,
+    Phase, Warning,
     classify::{NO_SUCH_TRANSACTION, TRANSACTION_COMMITTED, classify, server_code},
 };
 
@@ -64,6 +64,9 @@ pub(super) async fn dispose(
         Some(_) => (false, aborted),
         None => kill_or_abort(&mut session).await,
     };
+    if aborted == Some(Ended::Committed) {
+        tracing::warn!("{}", Warning::CommittedByClosure);
+    }
     match aborted.or(killed.then_some(Ended::Gone)) {
         Some(ended) => drop(freed.map(|freed| freed.send(ended))),
         None => warn_of_locks(),

@@ -180,3 +180,14 @@ impl Pending {
 pub(super) fn acknowledgment(options: &TransactionOptions) -> Option<&Acknowledgment> {
     options.write_concern.as_ref()?.w.as_ref()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_stopwatch_counts_the_time_that_the_machine_slept() {
+        let night = Duration::from_secs(8 * 60 * 60);
+        assert!(Stopwatch(Instant::now(), SystemTime::now() - night).elapsed() >= night);
+    }
+}

@@ -1,6 +1,6 @@
 //! What most tests start from: a database of their own, behind a proxy of their own.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use mongo_txn::{
     Runner,
@@ -79,13 +79,12 @@ pub async fn heavy_slot() -> tokio::sync::MutexGuard<'static, ()> {
 }
 
 pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
-    let wait = async {
-        while !holds().await {
-            tokio::time::sleep(Duration::from_millis(10)).await;
-        }
-    };
-    let waited = tokio::time::timeout(Duration::from_secs(60), wait).await;
-    assert!(waited.is_ok(), "never true: {what}");
+    // By the real clock, since tests move the runtime's.
+    let started = Instant::now();
+    while !holds().await {
+        assert!(started.elapsed().as_secs() < 60, "never true: {what}");
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
 }
 
 /// The database of a user from [`Fixture::user_with_read_write`].

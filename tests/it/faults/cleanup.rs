@@ -92,11 +92,7 @@ async fn within_a_second_of_a_cancellation_even_if_kills_or_aborts_go_unanswered
         let call = call.cancel_on(stalled.notified());
         let call = call.run(async |txn| write_then_stall(&rig, txn, &stalled).await);
 
-        // A paused clock stands still while a blocking task runs, however slow the machine is.
-        let (thaw, thawed) = std::sync::mpsc::channel::<()>();
-        tokio::task::spawn_blocking(move || thawed.recv_timeout(ms(20_000)));
-        time::pause();
-        let started = time::Instant::now();
+        let frozen = FrozenClock::start();
         let most_of_a_second = async {
             first_kill.wait_for_hit().await;
             time::advance(ms(900)).await;
@@ -104,9 +100,7 @@ async fn within_a_second_of_a_cancellation_even_if_kills_or_aborts_go_unanswered
         let (answer, ()) = tokio::join!(call, most_of_a_second);
         assert_eq!(failure(answer).reason(), Reason::Cancelled);
         rig.assert_ran_and_left_nothing(1).await;
-        assert_eq!(started.elapsed(), ms(900));
-        time::resume();
-        drop(thaw);
+        assert_eq!(frozen.elapsed(), ms(900));
     }
 }
 
@@ -184,13 +178,46 @@ async fn a_closure_that_sent_nothing_needs_no_clean_up() {
 }
 
 #[tokio::test]
-async fn a_kill_that_goes_unanswered_delays_no_resolution() {
+async fn a_kill_that_goes_unanswered_delays_no_resolution_and_keeps_its_session() {
     let rig = Rig::new().await;
     rig.proxy.inject(Fault::go_silent("killSessions").always());
-    rig.proxy.inject(Fault::lose_reply(COMMIT));
-    let cut_off = rig.proxy.inject(Fault::lose_request(COMMIT).always());
+    let failing = rig.fail(COMMIT, "alwaysOn", code(225)).await;
     let doubt = rig.run_into_doubt(rig.call()).await;
-    cut_off.clear();
+    rig.stop_failing(failing).await;
     assert_eq!(doubt.resolve().await, Resolution::Committed);
+    let doomed = rig.sent(COMMIT).remove(0);
+    let next = rig.client.start_session().await.unwrap();
+    assert_ne!(next.id(), doomed.get_document("lsid").unwrap());
     rig.assert_ran_and_stored(1, 1).await;
+}
+
+#[tokio::test]
+async fn after_a_cancellation_whose_kill_is_forbidden() {
+    let (rig, stalled) = (Rig::new().await, Notify::new());
+    let _failing = rig.fail("killSessions", "alwaysOn", code(13)).await;
+    let call = rig.call().cancel_on(stalled.notified());
+    let call = call.run(async |txn| write_then_stall(&rig, txn, &stalled).await);
+    assert_eq!(failure(call.await).reason(), Reason::Cancelled);
+    rig.assert_ran_and_left_nothing(1).await;
+}
+
+#[tokio::test]
+async fn an_operation_that_may_still_be_running_is_killed_with_no_abort_first() {
+    for closure_drops_it in [false, true] {
+        let rig = Rig::new().await;
+        let silence = rig.proxy.inject(Fault::go_silent_after("update"));
+        let _frozen = FrozenClock::start();
+        let call = rig.call_under(telltale().max_retries(0)).run(async |txn| {
+            if closure_drops_it {
+                abandon(rig.work(txn), silence.wait_for_hit()).await;
+                return Ok(());
+            }
+            silence.clear();
+            rig.work(txn).await?;
+            Err(MongoError::from(std::io::ErrorKind::ConnectionReset))
+        });
+        failure(call.await);
+        rig.assert_ran_and_left_nothing(1).await;
+        assert_eq!(rig.sent("abortTransaction"), []);
+    }
 }

@@ -80,6 +80,17 @@ async fn a_write_concern_that_cannot_be_met_is_a_commit_with_a_warning() {
     }
 }
 
+#[tokio::test]
+async fn a_write_concern_that_the_drivers_second_send_replaced_draws_a_warning() {
+    let rig = Rig::new().await;
+    rig.proxy.inject(Fault::lose_request(COMMIT));
+    let call = rig.call().options(writing(WriteConcern::nodes(5)));
+    let (answer, report) = rig.run(call).await;
+    answer.unwrap();
+    assert_eq!(report.warnings, [Warning::WriteConcernUnconfirmed]);
+    rig.assert_ran_and_stored(1, 1).await;
+}
+
 /// Errors that read like "nothing was written", or like an invitation to start over.
 fn misleading_errors() -> [Document; 6] {
     let transient = ["TransientTransactionError"];

@@ -124,3 +124,32 @@ async fn a_commit_outlives_its_caller_and_shutdown_waits_for_it_and_its_hooks() 
     assert_eq!(late[0].fields["outcome"], "committed");
     rig.assert_ran_and_stored(1, 1).await;
 }
+
+#[tokio::test]
+async fn hooks_run_for_a_closure_that_committed_and_then_failed() {
+    let (rig, fired) = (Rig::new().await, Fired::default());
+    let call = rig.call().run(async |txn| {
+        fired.work(&rig, txn).await?;
+        mongodb::ClientSession::commit_transaction(txn).await?;
+        Err::<(), _>(MongoError::custom("too late"))
+    });
+    doubt(call.await);
+    eventually("the hook runs", async || fired.attempts() == [1]).await;
+    rig.assert_ran_and_stored(1, 1).await;
+}
+
+#[tokio::test]
+async fn hooks_run_when_only_the_key_resolves_the_doubt() {
+    let (rig, fired) = (Rig::new().await, Fired::default());
+    rig.commit_then_cut_off();
+    let no_receipt = rig.proxy.inject(Fault::lose_request("find").always());
+    let call = rig.call_under(telltale().commit_limit(ms(4000)));
+    let call = call.key("key", &()).deadline(LIMIT);
+    let call = call.run(async |txn| fired.work(&rig, txn).await);
+    let doubt = doubt(rig.out_of_time(call).await);
+    no_receipt.clear();
+    let committed = async || doubt.resolve().await == Resolution::Committed;
+    eventually("the key resolves it", committed).await;
+    eventually("the hook runs", async || fired.attempts() == [1]).await;
+    rig.assert_ran_and_stored(1, 1).await;
+}

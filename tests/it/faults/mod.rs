@@ -1,4 +1,4 @@
-//! Calls without a key, against real servers that misbehave.
+//! Calls against real servers that misbehave.
 //!
 //! A test checks the answer, what the database holds and how often the closure ran.
 
@@ -12,6 +12,7 @@ mod hooks;
 mod limits;
 mod logs;
 mod overload;
+mod proofs;
 mod reports;
 mod rig;
 mod user_errors;

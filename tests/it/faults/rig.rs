@@ -247,6 +247,36 @@ pub fn skip(time: Duration) {
     tokio::time::resume();
 }
 
+/// Stops this runtime's clock until it is dropped, however slow the machine is. After 20 real
+/// seconds the clock moves again, so that a test which needs it to fails instead of hanging.
+pub struct FrozenClock {
+    since: tokio::time::Instant,
+    _thaw: std::sync::mpsc::Sender<()>,
+}
+
+impl FrozenClock {
+    pub fn start() -> Self {
+        // A paused clock jumps to the next timer, unless a blocking task is running.
+        let (_thaw, thawed) = std::sync::mpsc::channel();
+        tokio::task::spawn_blocking(move || thawed.recv_timeout(ms(20_000)));
+        tokio::time::pause();
+        let since = tokio::time::Instant::now();
+        Self { since, _thaw }
+    }
+
+    pub fn elapsed(&self) -> Duration {
+        self.since.elapsed()
+    }
+}
+
+impl Drop for FrozenClock {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            tokio::time::resume();
+        }
+    }
+}
+
 pub const fn ms(milliseconds: u64) -> Duration {
     Duration::from_millis(milliseconds)
 }
