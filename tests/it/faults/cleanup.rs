@@ -185,10 +185,15 @@ async fn a_kill_that_goes_unanswered_delays_no_resolution_and_keeps_its_session(
     let doubt = rig.run_into_doubt(rig.call()).await;
     rig.stop_failing(failing).await;
     assert_eq!(doubt.resolve().await, Resolution::Committed);
-    let doomed = rig.sent(COMMIT).remove(0);
-    let next = rig.client.start_session().await.unwrap();
-    assert_ne!(next.id(), doomed.get_document("lsid").unwrap());
     rig.assert_ran_and_stored(1, 1).await;
+
+    let doomed = rig.sent(COMMIT).remove(0);
+    let mut pooled = Vec::new();
+    for _ in 0..10 {
+        pooled.push(rig.client.start_session().await.unwrap());
+    }
+    let doomed = doomed.get_document("lsid").unwrap();
+    assert!(pooled.iter().all(|session| session.id() != doomed));
 }
 
 #[tokio::test]
