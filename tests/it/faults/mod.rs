@@ -4,6 +4,7 @@
 
 mod categories;
 mod cleanup;
+mod clock;
 mod closures;
 mod commits;
 mod deployments;

@@ -127,7 +127,7 @@ async fn a_name_that_two_branches_share_is_undone_in_the_branch_that_ran_it() {
             overtaken.notify_one();
             Ok(())
         };
-        try_join!(branch("slow"), branch("quick"))
+        try_join_all(["slow", "quick"].map(branch)).await
     });
     let steps = "slow:done quick:done debit:undone";
     let report = expect(report.await, Status::Compensated, steps);
