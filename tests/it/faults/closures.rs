@@ -150,6 +150,8 @@ async fn one_that_drops_its_first_operation_is_not_ok() {
 #[tokio::test]
 async fn one_that_commits_by_a_plain_command_is_not_rejected() {
     let rig = Rig::new().await;
+    // The abort must answer within the call's brief wait, on a machine of any speed.
+    let _frozen = FrozenClock::start();
     let admin = rig.client.database("admin");
     let commit = async |session: &mut ClientSession| {
         let command = admin.run_command(doc! { COMMIT: 1 });

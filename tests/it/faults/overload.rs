@@ -140,7 +140,9 @@ async fn an_empty_budget_keeps_retries_from_multiplying_a_real_overload() {
     let with_empty_budget = commands_per_call(&budgeted).await;
     println!("commands per call: {without_retries}, {with_empty_budget}, {without_budget}");
     // The driver's three sends, and no clean-up of a transaction that the limiter never let open.
-    assert!(without_retries < 4.0 || refusing.is_some());
+    // A failpoint's refusal is followed by one abort.
+    let aborts = f64::from(refusing.is_some());
+    assert!(without_retries < 4.0 + aborts);
     assert!(with_empty_budget <= 1.2 * without_retries);
     assert!(without_budget > 3.0 * without_retries);
 

@@ -78,34 +78,41 @@ fn failed() -> mongodb::bson::Document {
 
 #[tokio::test]
 async fn a_branch_that_ends_the_body_does_not_hide_anothers_steps() {
-    let (world, others_done) = (World::new().await, Notify::new());
-    let report = world.start().run(async |saga, ()| {
-        let doomed = async {
-            let wait = async |_: &_| {
-                others_done.notified().await;
+    for (tells, last_step, trace) in [
+        (false, "", "a b c -c -b -a"),
+        (true, " tell:undone", "a b c tell -tell -c -b -a"),
+    ] {
+        let (world, others_done) = (World::new().await, Notify::new());
+        let report = world.start().run(async |saga, ()| {
+            let doomed = async {
+                let wait = async |_: &_| {
+                    others_done.notified().await;
+                    Ok(())
+                };
+                saga.action("check", wait).required().await?;
+                Err::<(), Stop>("the check found fraud".into())
+            };
+            let others = async {
+                for name in ["a", "b", "c"] {
+                    world.step(saga, name).await?;
+                }
+                others_done.notify_one();
                 Ok(())
             };
-            saga.action("check", wait).required().await?;
-            Err::<(), Stop>("the check found fraud".into())
-        };
-        let others = async {
-            for name in ["a", "b", "c"] {
-                world.step(saga, name).await?;
+            let ended = try_join!(doomed, others);
+            if tells {
+                world.step(saga, "tell").await?;
             }
-            others_done.notify_one();
-            Ok(())
-        };
-        let ended = try_join!(doomed, others);
-        world.step(saga, "tell").await?;
-        ended
-    });
-    let report = expect(
-        report.await,
-        Status::Compensated,
-        "check:done a:undone b:undone c:undone tell:undone",
-    );
-    assert_eq!(report.cause.unwrap(), "the check found fraud");
-    assert_eq!(world.trace().await, "a b c tell -tell -c -b -a");
+            ended
+        });
+        let report = expect(
+            report.await,
+            Status::Compensated,
+            &format!("check:done a:undone b:undone c:undone{last_step}"),
+        );
+        assert_eq!(report.cause.unwrap(), "the check found fraud");
+        assert_eq!(world.trace().await, trace);
+    }
 }
 
 #[tokio::test]
