@@ -49,6 +49,10 @@ pub struct Tally {
 }
 
 impl Tally {
+    pub fn commits_per_second(&self, length: Duration) -> f64 {
+        f64::from(self.commits_in_time) / length.as_secs_f64()
+    }
+
     pub fn add(&mut self, other: Self) {
         self.latencies_ms.extend(other.latencies_ms);
         self.commits_in_time += other.commits_in_time;

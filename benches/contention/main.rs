@@ -120,7 +120,7 @@ async fn measure(
 /// The driver's commits per second.
 async fn one_task_alone(cluster: &Cluster, db: &Database, length: Duration) -> Result<f64> {
     let tallies = run_once(cluster, db, &WORKLOADS[0], Contender::Driver, length, 0).await?;
-    Ok(f64::from(tallies[0].commits_in_time) / length.as_secs_f64())
+    Ok(tallies[0].commits_per_second(length))
 }
 
 async fn run_once(

@@ -36,7 +36,7 @@ impl Row {
         alone: &[f64],
         length: Duration,
     ) -> Self {
-        let rate = |tally: &Tally| f64::from(tally.commits_in_time) / length.as_secs_f64();
+        let rate = |tally: &Tally| tally.commits_per_second(length);
         let latency = |share| move |tally: &Tally| quantile(tally.latencies_ms.clone(), share);
         let attempts = |tally: &Tally| f64::from(tally.attempts) / tally.latencies_ms.len() as f64;
         let rounds = |figure: &dyn Fn(&Tally) -> f64| Rounds::of(own.iter().map(|t| figure(t)));
