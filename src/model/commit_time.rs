@@ -4,7 +4,7 @@ use std::{fmt, str::FromStr};
 
 use mongodb::{
     ClientSession, ClusterTime,
-    bson::{self, Document, Timestamp},
+    bson::{self, Document, RawDocument, Timestamp},
 };
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
@@ -72,7 +72,8 @@ impl CommitTime {
             .filter(|hex| hex.len() <= MAX_TEXT_BYTES)?;
         let byte = |at| u8::from_str_radix(hex.get(at..at + 2)?, 16).ok();
         let bytes: Vec<u8> = (0..hex.len()).step_by(2).map(byte).collect::<Option<_>>()?;
-        let mut times = Document::from_reader(&*bytes).ok()?;
+        // Unlike `from_reader`, this checks the declared length before it allocates that much.
+        let mut times = Document::try_from(RawDocument::from_bytes(&bytes).ok()?).ok()?;
         let cluster_time = bson::Deserializer::new(times.remove("c")?);
         Some(Self {
             operation_time: times.get_timestamp("o").ok()?,
@@ -114,5 +115,30 @@ impl<'de> Deserialize<'de> for CommitTime {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let text = String::deserialize(deserializer)?;
         text.parse().map_err(de::Error::custom)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_declared_length_must_be_that_of_the_text() {
+        let time = Timestamp {
+            time: 7,
+            increment: 1,
+        };
+        let cluster_time = bson::bson!({ "clusterTime": time, "signature": {} });
+        let whole = CommitTime {
+            operation_time: time,
+            cluster_time: ClusterTime::deserialize(bson::Deserializer::new(cluster_time)).unwrap(),
+        };
+        let text = whole.to_string();
+        assert_eq!(text.parse(), Ok(whole));
+
+        let two_gib = format!("{FORMAT}ffffff7f{}", &text[FORMAT.len() + 8..]);
+        for wrong in [two_gib, format!("{text}00")] {
+            assert_eq!(wrong.parse::<CommitTime>(), Err(ParseCommitTimeError));
+        }
     }
 }
