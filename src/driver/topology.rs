@@ -123,13 +123,15 @@ fn random_bits(session: &ClientSession) -> Option<u64> {
 /// Whether the server remembers how a transaction ended, as MongoDB does. Servers that only speak
 /// its protocol are known by their hosts, or by sending no cluster time.
 pub(crate) fn remembers_commits(session: &ClientSession) -> bool {
-    let is_imitation = |(address, _): &(ServerAddress, _)| {
-        let host = address.to_string();
-        COMPATIBLE_SERVICE_HOSTS
-            .iter()
-            .any(|name| host.contains(name))
-    };
-    session.cluster_time().is_some() && !Servers::of(&session.client()).0.iter().any(is_imitation)
+    let is_compatible = |(address, _): &(ServerAddress, _)| is_compatible_service(address);
+    session.cluster_time().is_some() && !Servers::of(&session.client()).0.iter().any(is_compatible)
+}
+
+fn is_compatible_service(address: &ServerAddress) -> bool {
+    let host = address.to_string();
+    COMPATIBLE_SERVICE_HOSTS
+        .iter()
+        .any(|name| host.contains(name))
 }
 
 /// Whether a deployment has a server that takes writes.
@@ -166,4 +168,24 @@ pub(crate) fn primary(client: &Client, error: Option<&MongoError>) -> Primary {
         return Primary::Unknown;
     };
     Primary::Missing(state)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn services_that_only_speak_the_protocol_are_known_by_their_hosts() {
+        for (host, expected) in [
+            ("shop.cluster-a1.eu-west-1.docdb.amazonaws.com", true),
+            ("shop-1.eu-west-1.docdb-elastic.amazonaws.com", true),
+            ("Shop.Mongo.Cosmos.Azure.com:10255", true),
+            ("shop.documents.azure.com:10255", true),
+            ("shop-shard-00-00.a1.mongodb.net", false),
+            ("docdb:27017", false),
+        ] {
+            let address = ServerAddress::parse(host).unwrap();
+            assert_eq!(is_compatible_service(&address), expected, "{host}");
+        }
+    }
 }
