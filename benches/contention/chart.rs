@@ -96,8 +96,9 @@ fn bar(svg: &mut String, panel: &Panel, row: &Row, y: f64) -> fmt::Result {
     let length = ratio.log2() * PIXELS_PER_DOUBLING;
     let (left, width, height) = (panel.axis + length.min(0.0), length.abs(), BAR - 1.0);
     let (label_x, baseline) = (panel.axis + length.max(0.0) + 4.0, y + 9.0);
+    let digits = if ratio < 0.1 { 3 } else { 2 };
     writeln!(
         svg,
-        r#"<rect x="{left:.1}" y="{y}" width="{width:.1}" height="{height}" fill="{colour}"/><text x="{label_x:.1}" y="{baseline}" font-size="10">{ratio:.2}</text>"#
+        r#"<rect x="{left:.1}" y="{y}" width="{width:.1}" height="{height}" fill="{colour}"/><text x="{label_x:.1}" y="{baseline}" font-size="10">{ratio:.digits$}</text>"#
     )
 }
