@@ -32,7 +32,7 @@ pub use monitor::{monitor, outside};
 pub(crate) use probe::{is_client_shutdown, is_in_transaction};
 pub(crate) use session::{SessionMark, has_sent_since};
 pub(crate) use start::{Options, ping, start_transaction};
-pub(crate) use topology::{Primary, is_load_balanced, is_replica_set, primary};
+pub(crate) use topology::{Primary, is_load_balanced, is_replica_set, is_standalone, primary};
 
 #[cfg(feature = "saga")]
 pub(crate) use crate::decide::SessionState;

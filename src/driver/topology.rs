@@ -95,6 +95,10 @@ pub(crate) async fn is_replica_set(client: &Client) -> bool {
     }
 }
 
+pub(crate) fn is_standalone(client: &Client) -> bool {
+    Servers::of(client).has(ServerType::Standalone)
+}
+
 /// Behind a load balancer the driver hands the reply of a dropped operation to the next command on
 /// the connection. Once a closure has run it is too late to refuse: `docs/topologies.md` says why.
 pub(crate) fn is_load_balanced(session: &ClientSession) -> bool {

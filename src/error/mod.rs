@@ -149,6 +149,8 @@ call_accessors!(Failure, InDoubt);
 
 impl Failure {
     /// Whether starting over, now or a little later, can succeed with nothing else changed.
+    ///
+    /// After an open transaction's commit, this assumes that none of its operations failed.
     pub fn is_retryable(&self) -> bool {
         use Reason::*;
         matches!(

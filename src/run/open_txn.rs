@@ -22,8 +22,8 @@ use super::{
     txn::Txn,
 };
 use crate::{
-    decide::{GiveUp, Retry},
-    driver::outside,
+    decide::{Fault, GiveUp, Retry},
+    driver::{is_standalone, outside},
     error::{Error, Failure},
     model::{Reason, Report},
 };
@@ -36,7 +36,7 @@ type Held = (Open, oneshot::Sender<(Open, Request)>);
 /// `&mut ClientSession`. Nothing is retried, since the crate does not have the work: prefer a closure
 /// where you can.
 ///
-/// Dropping it rolls it back. When its deadline or attempt limit passes, or it is cancelled, its
+/// Dropping it rolls it back. When its deadline passes, or it is cancelled, its
 /// locks are freed with `killSessions` and it can no longer commit. Where that command is refused,
 /// they stay until it is committed, rolled back or dropped.
 ///
@@ -66,10 +66,13 @@ impl OpenTxn {
             Some(refusal) => Err(call.journal.refusal(refusal)),
             None => outside(start(&mut call, &mut cancel)).await,
         };
-        let open = match started {
+        let mut open = match started {
             Ok(open) => open,
             Err(reason) => return Err(failure(*call, reason)),
         };
+        // The attempt limit saves time for a retry, and there will be none.
+        call.attempt.until = call.clock.deadline;
+        open.txn().until = call.clock.deadline;
         let (span, stats) = (call.journal.recorder.span(), call.setup.stats.clone());
         let (request, requested) = oneshot::channel();
         let supervisor = supervise(call, cancel, requested, open.peek().id().clone());
@@ -124,6 +127,11 @@ async fn start(call: &mut Call, cancel: &mut Cancel<'_>) -> Result<Open, Reason>
     loop {
         call.wait(retry, cancel).await.map_err(GiveUp::reason)?;
         let fault = match call.begin(cancel).await {
+            // The crate would not see the server refuse the user's operations.
+            Ok(open) if is_standalone(&call.setup.shared.client) => {
+                open.forget();
+                Fault::Fatal(Reason::NotReplicaSet)
+            }
             Ok(open) => return Ok(open),
             Err(fault) => fault,
         };

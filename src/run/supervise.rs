@@ -1,4 +1,4 @@
-//! The task behind an `OpenTxn`. It keeps the time limits while the user has the session, and then
+//! The task behind an `OpenTxn`. It keeps the deadline while the user has the session, and then
 //! takes the session through the same commit or clean-up as a closure's.
 
 use std::time::Duration;
@@ -108,14 +108,12 @@ async fn abandon(
 fn expire(call: &mut Call, interrupt: Interrupt) -> Reason {
     call.ticket.leave();
     call.slot.leave();
-    let (reason, limit) = match interrupt {
-        Interrupt::Cancelled => return Reason::Cancelled,
-        _ if call.attempt.until < call.clock.deadline => (Reason::AttemptTooSlow, Limit::Attempt),
-        _ => (Reason::DeadlineExceeded, Limit::Deadline),
-    };
+    if interrupt == Interrupt::Cancelled {
+        return Reason::Cancelled;
+    }
     call.record_latency();
-    call.journal.error(None, None, Some(limit));
-    reason
+    call.journal.error(None, None, Some(Limit::Deadline));
+    Reason::DeadlineExceeded
 }
 
 /// Kills the session, which needs no access to it, again and again. The task ends once

@@ -39,7 +39,7 @@ pub struct Txn {
     hooks: Mutex<Vec<Hook>>,
     signals: Mutex<ClosureSignals>,
     attempt: u32,
-    until: Instant,
+    pub(super) until: Instant,
     /// Set by a saga step whose user's closure left the session unused, before the step uses it.
     pub(crate) unused_by_user: bool,
 }

@@ -242,13 +242,12 @@ impl<'a> Transaction<'a> {
 impl Transaction<'static> {
     /// Starts a transaction that you commit or roll back yourself. See [`OpenTxn`].
     ///
-    /// It is one attempt: it must commit within the deadline and the attempt limit, which are 60 s and
-    /// 30 s by default.
+    /// It must commit within the deadline, which is 60 s by default. The attempt limit does not apply.
     ///
     /// # Errors
     ///
-    /// If no server or no turn in the queue can be had in time, the runner is overloaded, or the call
-    /// is cancelled or nested in a closure.
+    /// If no server or no turn in the queue can be had in time, the server is standalone, the runner
+    /// is overloaded, or the call is cancelled or nested in a closure.
     pub async fn begin(mut self) -> Result<OpenTxn, Failure> {
         self.call.apply_hints();
         OpenTxn::begin(*self.call.plan, self.call.cancel).await

@@ -26,6 +26,8 @@ async fn a_standalone_server_gets_one_try_and_advice() {
         assert_eq!(failure.reason(), Reason::NotReplicaSet);
         assert_eq!(failure.attempts(), 1);
         assert_says(failure, "--replSet");
+        let refusal = f.call().begin().await.unwrap_err();
+        assert_eq!(refusal.reason(), Reason::NotReplicaSet);
         assert_eq!(f.count("a").await, 0);
     })
     .await;

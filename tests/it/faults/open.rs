@@ -131,6 +131,19 @@ async fn the_runner_says_which_errors_of_an_operation_are_worth_starting_over() 
 }
 
 #[tokio::test]
+async fn it_may_outlast_the_attempt_limit() {
+    let f = FaultFixture::new().await;
+    let policy = distinct_backoffs().attempt_limit(TIME_LIMIT);
+    let policy = policy.deadline(TIME_LIMIT * 3).build().unwrap();
+    let txn = begin_and_write(&f, f.call().policy(policy)).await;
+    advance_clock(TIME_LIMIT);
+    assert!(txn.remaining() > TIME_LIMIT);
+    tokio::task::yield_now().await;
+    txn.commit().await.unwrap();
+    f.assert_ran_and_stored(1, 1).await;
+}
+
+#[tokio::test]
 async fn its_deadline_frees_the_locks_while_it_is_held_and_forbids_the_commit() {
     let f = FaultFixture::new().await;
     let txn = begin_and_write(&f, f.call_with_kills().await.deadline(TIME_LIMIT)).await;
