@@ -3,7 +3,7 @@
 use std::{fmt::Debug, future::pending};
 
 use mongo_txn::{
-    Category, TxnError,
+    Category, Reason, TxnError,
     saga::{
         ActionError, Saga, SagaError, SagaErrorKind, SagaReport, Sagas, StepFailure, Stop, Summary,
         Worker,
@@ -20,6 +20,7 @@ implements!(SagaError => TxnError);
 implements!(MongoError => From<SagaError>);
 
 pub const MISCONFIGURED: SagaErrorKind = SagaErrorKind::Misconfigured;
+pub const REASON: fn(&SagaError) -> Option<Reason> = SagaError::reason;
 
 pub fn enqueue(
     sagas: Sagas,

@@ -135,7 +135,7 @@ reasons! {
         "set `read_concern` to `local` in the call's `options`, or run it outside the transaction";
     Aborted = "aborted",
         "the server aborted the open transaction",
-        "begin a new one and do the work again, and check that no operation's error was ignored";
+        "begin a new one and do the work again; if that recurs, look for an ignored error or for work that outlasts the server's limit of 60 s";
     OutsideTransaction = "outside_transaction",
         "the closure sent a write without the session, and that write may stand",
         "add `.session(&mut *txn)` to it, or wrap it in `mongo_txn::outside` if it is meant to be separate";

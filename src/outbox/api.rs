@@ -31,6 +31,7 @@ impl Outbox {
     }
 
     /// Stores a message as part of the transaction that is open on `session`.
+    /// [The module](crate::outbox#example) has an example.
     ///
     /// # Errors
     ///
@@ -75,6 +76,7 @@ impl Outbox {
     }
 
     /// Begins a relay, which calls `handler` at least once for each message of `topic`.
+    /// [The module](crate::outbox#example) has an example.
     ///
     /// `Ok` removes the message. An error, a panic or a body that does not decode as `T` is a failure,
     /// and the message is tried again later. The handler is cloned for each call, and may borrow.

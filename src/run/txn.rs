@@ -108,7 +108,8 @@ impl Txn {
         self.attempt
     }
 
-    /// The time until this attempt is cut off, by its own limit or by the deadline.
+    /// The time until this attempt is cut off, by its own limit or by the deadline. An open
+    /// transaction has only the deadline.
     pub fn remaining(&self) -> Duration {
         self.until.saturating_duration_since(Instant::now())
     }

@@ -35,7 +35,8 @@ impl<'a> KeyedTransaction<'a> {
     }
 
     /// Stores the closure's error under the key too, so that a request that was declined is declined
-    /// again on its retry. None of the closure's writes stand. Call this last.
+    /// again on its retry. None of the closure's writes stand. Call this last. It cannot be used with
+    /// `load`.
     ///
     /// An error that holds a driver error is not stored, nor one that `Serialize` refuses, such as a
     /// variant with `#[serde(skip)]`. An error that hides a conflict would be stored for good: see

@@ -90,7 +90,7 @@ macro_rules! settings {
     ($($builder:ident),*) => {$(
         impl<'a> $builder<'a> {
             /// The time for this whole call, in place of the policy's. It counts from the first
-            /// poll of `run`. It does not raise the attempt limit.
+            /// poll of `run`, `begin` or `apply`. It does not raise the attempt limit.
             pub fn deadline(mut self, deadline: Duration) -> Self {
                 self.call.deadline = Some(deadline);
                 self.call.plan.policy.deadline = deadline;
@@ -242,7 +242,8 @@ impl<'a> Transaction<'a> {
 impl Transaction<'static> {
     /// Starts a transaction that you commit or roll back yourself. See [`OpenTxn`].
     ///
-    /// It must commit within the deadline, which is 60 s by default. The attempt limit does not apply.
+    /// It must commit within the deadline, which is 60 s by default. Once it has begun, the attempt limit
+    /// does not apply. The server has a limit of its own, which is also 60 s by default.
     ///
     /// # Errors
     ///

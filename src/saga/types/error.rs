@@ -83,7 +83,8 @@ impl SagaError {
         self.kind
     }
 
-    /// Why the database could not be used, as a transaction would report it.
+    /// Why the database could not be used, as a transaction would report it. `None` if the error has
+    /// another cause.
     pub fn reason(&self) -> Option<Reason> {
         self.reason
     }

@@ -138,7 +138,8 @@ async fn it_may_outlast_the_attempt_limit() {
     let txn = begin_and_write(&f, f.call().policy(policy)).await;
     advance_clock(TIME_LIMIT);
     assert!(txn.remaining() > TIME_LIMIT);
-    tokio::task::yield_now().await;
+    // A round trip, in which a timer that is due would fire.
+    assert_eq!(f.count("a").await, 0);
     txn.commit().await.unwrap();
     f.assert_ran_and_stored(1, 1).await;
 }
