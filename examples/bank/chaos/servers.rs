@@ -19,7 +19,13 @@ use crate::{error::CliError, settings::Settings};
 pub async fn start(options: &Options) -> Result<Cluster, testing::Error> {
     let cluster = match options.sharded {
         true => Cluster::builder().sharded(),
-        false => Cluster::builder().replica_set(3).partitionable(),
+        // A killed node replays all that came after its last checkpoint. With the defaults, that
+        // can take minutes in a long run.
+        false => Cluster::builder()
+            .replica_set(3)
+            .partitionable()
+            .set_parameter("syncdelay", 10)
+            .set_parameter("minSnapshotHistoryWindowInSeconds", 10),
     };
     // Under this load the servers would otherwise log nearly every transaction as slow.
     cluster.arg("--quiet").arg("--slowms=60000").start().await
