@@ -2,7 +2,7 @@
 
 use std::{fmt::Display, sync::Mutex, time::Duration};
 
-use futures_util::{FutureExt, future::join};
+use futures_util::FutureExt;
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::time::Instant;
 
@@ -112,11 +112,9 @@ impl<'s> TransactionRun<'s> {
             };
             let earlier = so_far.attempts;
             let work = async move |txn: &mut Txn| {
-                let (mark, registered) = (
-                    SessionMark::of(txn),
-                    lease.store.locks.register(&lease.id, txn),
-                );
-                let step = join(registered, attempt(txn)).await.1?;
+                lease.store.locks.register(&lease.id, txn);
+                let mark = SessionMark::of(txn);
+                let step = attempt(txn).await?;
                 let step = self.with_attempts(step, earlier.saturating_add(txn.attempt()));
                 self.record_in(txn, mark, step).boxed().await
             };
@@ -233,7 +231,9 @@ impl<'s> TransactionRun<'s> {
         if cancelled && report.reason.is_some() {
             so_far.error = StepError::new(Reason::Cancelled.code(), CANCELLED);
         }
-        let may_retry = self.must_succeed || so_far.failed_from_load;
+        // One slow moment of the server must not leave a saga half undone.
+        let undo_was_slow = !self.forward && report.reason == Some(Reason::AttemptTooSlow);
+        let may_retry = self.must_succeed || so_far.failed_from_load || undo_was_slow;
         Ok(match retry_after {
             _ if cancelled || !may_retry => Attempt::GiveUp(so_far),
             Some(wait) => Attempt::RetryAfter(wait, so_far),
@@ -252,9 +252,8 @@ impl<'s> TransactionRun<'s> {
         let failed = self.step.clone().with_error(state, unsettled.error);
         let failed = self.with_attempts(failed, unsettled.attempts);
         let record = async |txn: &mut Txn| {
-            let registered = lease.store.locks.register(&lease.id, txn);
-            let (_, recorded) = join(registered, lease.record_in(txn, &failed)).await;
-            recorded.map(drop)
+            lease.store.locks.register(&lease.id, txn);
+            lease.record_in(txn, &failed).await.map(drop)
         };
         let call = async |deadline| {
             let call = self.keyed_transaction().deadline(deadline);

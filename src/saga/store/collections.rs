@@ -7,7 +7,6 @@
 use std::sync::{Arc, Mutex};
 use std::{collections::BTreeMap, ops::Range, time::Duration};
 
-use futures_util::future::join;
 use mongodb::bson::{Document, doc};
 use mongodb::options::{CollectionOptions, IndexOptions, ReturnDocument};
 use mongodb::options::{ReadConcern, ReadPreference, WriteConcern};
@@ -122,7 +121,8 @@ impl Store {
             if txn.attempt() > 1 {
                 self.locks.free(id).await;
             }
-            join(self.locks.register(id, txn), work(txn)).await.1
+            self.locks.register(id, txn);
+            work(txn).await
         };
         self.run(id, registered).await
     }

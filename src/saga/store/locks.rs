@@ -12,7 +12,7 @@ use tokio::time::{Instant, timeout};
 
 use crate::driver::orphans::{TransactionId, kill, still_open};
 use crate::worker::{Attempt, from_now, retry, with_timeout};
-use crate::{driver::outside, policy::Backoff};
+use crate::{driver::outside, policy::Backoff, run::TASKS};
 
 const REGISTER_TIMEOUT: Duration = Duration::from_secs(1);
 const REGISTRATION_RETENTION: Duration = Duration::from_secs(60 * 60);
@@ -48,23 +48,24 @@ impl Locks {
         }
     }
 
-    /// Stores that the session's transaction is this saga's. Run it beside the transaction's work.
-    pub fn register<'a>(&'a self, id: &'a str, session: &ClientSession) -> BoxFuture<'a, ()> {
-        let transaction = TransactionId::of(session);
-        Box::pin(outside(async move {
-            let Some(TransactionId { session, number }) = transaction else {
-                return;
-            };
-            let set = doc! { "$set": {
-                "saga": { "$literal": id },
-                "number": number,
-                "expires_at": from_now(REGISTRATION_RETENTION),
-            } };
-            let upsert = self.sessions.update_one(doc! { "_id": session }, vec![set]);
+    /// Stores that the session's transaction is this saga's. The write has a task of its own, since
+    /// inside the closure its delay or its reply would be taken for the closure's.
+    pub fn register(&self, id: &str, session: &ClientSession) {
+        let Some(TransactionId { session, number }) = TransactionId::of(session) else {
+            return;
+        };
+        let set = doc! { "$set": {
+            "saga": { "$literal": id },
+            "number": number,
+            "expires_at": from_now(REGISTRATION_RETENTION),
+        } };
+        let sessions = self.sessions.clone();
+        TASKS.spawn(async move {
+            let upsert = sessions.update_one(doc! { "_id": session }, vec![set]);
             // A failover that loses this write also ends the transaction.
             let upsert = upsert.upsert(true).write_concern(WriteConcern::nodes(1));
             let _ = timeout(REGISTER_TIMEOUT, upsert).await;
-        }))
+        });
     }
 
     /// Ends the saga's open transactions, unless a worker holds its lease.

@@ -11,6 +11,7 @@ macro_rules! cases {
 }
 
 mod actions;
+mod attempt_limit;
 mod call_sites;
 mod cancelling;
 mod causes;
