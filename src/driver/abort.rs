@@ -6,7 +6,7 @@ use std::{
 };
 
 use mongodb::{
-    ClientSession,
+    ClientSession, ServerType,
     bson::{Document, doc},
     error::Error as MongoError,
     options::{SelectionCriteria, ServerAddress},
@@ -61,9 +61,9 @@ pub(super) async fn abort(session: &mut ClientSession, how: Cleanup) -> CleanupR
     let (started, mut limit) = (Instant::now(), FIRST_TRY_TIMEOUT);
     let mut routers = Routers::default();
     loop {
-        // After a network error the driver forgets which router has the transaction.
-        let search =
-            how != Cleanup::Abort && (routers.any_asked() || Servers::of(&client).is_sharded());
+        // After a network error the driver forgets which router has the transaction. For a moment
+        // it may know no server, and so not whether there are routers.
+        let search = how != Cleanup::Abort && !Servers::of(&client).is_replica_set();
         let (criteria, chosen) = routers.next(search);
         let until = Instant::now() + limit;
         let reply = match starting {
@@ -150,15 +150,20 @@ impl Routers {
         !self.answered.is_empty() || self.silent.is_some()
     }
 
-    /// Selects a router that has yet to answer, and tells which. The driver ignores this while it
-    /// still knows the transaction's router, and then none is told.
+    /// Selects a router that has yet to answer, and tells which. None is told if the driver still
+    /// knows the transaction's router, and so ignores this, or if it finds a primary instead.
     fn next(&self, search: bool) -> (Option<SelectionCriteria>, Arc<OnceLock<ServerAddress>>) {
         let chosen = Arc::new(OnceLock::new());
         let skipped = Vec::from_iter(self.answered.iter().chain(&self.silent).cloned());
         let choice = chosen.clone();
         let criteria = SelectionCriteria::Predicate(Arc::new(move |server| {
             let address = server.address();
-            !skipped.contains(address) && choice.get_or_init(|| address.clone()) == address
+            match server.server_type() {
+                ServerType::Mongos => {
+                    !skipped.contains(address) && choice.get_or_init(|| address.clone()) == address
+                }
+                other => matches!(other, ServerType::RsPrimary | ServerType::Standalone),
+            }
         }));
         (search.then_some(criteria), chosen)
     }

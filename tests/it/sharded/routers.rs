@@ -15,7 +15,7 @@ use mongodb::options::{ClientOptions, ServerApi, ServerApiVersion, TransactionOp
 use super::*;
 use crate::{
     keys::{COMMIT, CommandLog, set_failpoint},
-    support::{assert_unlocked, eventually, until_hit},
+    support::{advance_clock, assert_unlocked, eventually, until_hit},
 };
 
 /// Well short of the 60 s after which the server would end a forgotten transaction by itself.
@@ -164,6 +164,36 @@ async fn a_router_killed_before_the_commit_leaves_no_locks() {
     assert_eq!(answer.await.unwrap(), [1, 1]);
     assert_eq!(pair.counts(cluster, 1 - pinned()).await, [1, 1]);
     cluster.restart(pinned()).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_dead_routers_locks_are_freed_though_the_driver_knows_no_router_at_first() {
+    let cluster = &sharded_cluster().await;
+    let proxy = Proxy::start(cluster).await.unwrap();
+    let (client, commands) = CommandLog::connect(proxy.uri()).await;
+    let pair = Pair::new(&client).await;
+    let pinned = || router_of(proxy.uri(), commands.ports("findAndModify")[0]);
+    let once = Policy::builder().max_retries(0).build().unwrap();
+    let call = Runner::new(&pair.0[0]).transaction("pair").policy(once);
+    let answer = call.run(async |txn| {
+        proxy.inject(Fault::lose_reply("findAndModify").skip(1));
+        let lost = pair.bump(txn).await;
+        cluster.kill(pinned()).await.unwrap();
+        proxy.inject(Fault::lose_request("ping"));
+        let ping = pair.0[0].run_command(doc! { "ping": 1 });
+        mongo_txn::outside(ping.into_future()).await.unwrap_err();
+        // The driver looks for the other router after half a second: just as the clean-up begins.
+        tokio::time::sleep(Duration::from_millis(100)).await;
+        advance_clock(Duration::from_millis(500));
+        lost
+    });
+    assert!(matches!(answer.await, Err(Error::Failed(_))));
+    cluster.restart(pinned()).await.unwrap();
+    let other = cluster.direct_client(1 - pinned()).await.unwrap();
+    for db in &pair.0 {
+        assert_unlocked(&other.database(db.name()), "a").await;
+    }
+    assert_eq!(pair.counts(cluster, 1 - pinned()).await, [0, 0]);
 }
 
 #[tokio::test]
