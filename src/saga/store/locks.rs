@@ -54,11 +54,15 @@ impl Locks {
         let Some(TransactionId { session, number }) = TransactionId::of(session) else {
             return;
         };
-        let set = doc! { "$set": {
+        let own = doc! {
+            "_id": "$_id",
             "saga": { "$literal": id },
             "number": number,
             "expires_at": from_now(REGISTRATION_RETENTION),
-        } };
+        };
+        // The write for the session's next transaction can arrive first.
+        let is_late = doc! { "$gt": ["$number", number] };
+        let set = doc! { "$replaceWith": { "$cond": [is_late, "$$ROOT", own] } };
         let sessions = self.sessions.clone();
         TASKS.spawn(async move {
             let upsert = sessions.update_one(doc! { "_id": session }, vec![set]);

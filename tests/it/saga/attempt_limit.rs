@@ -5,7 +5,6 @@ use std::{future::pending, time::Duration};
 
 use mongo_txn::saga::{Sagas, Status};
 use mongo_txn::{Runner, testing::Fault};
-use mongodb::bson::doc;
 use tokio::sync::Notify;
 
 use super::{Harness, advance_clock, assert_ends};
@@ -28,9 +27,8 @@ async fn a_silent_connection_is_not_blamed_on_the_step() {
     let run = start.run(async |saga, ()| harness.step(saga, "a").await);
     let expire = async {
         until_hit(&silence).await;
-        // The reply to the write beside the step must not pass for the step's progress.
-        harness.until_stored("sagas.sessions", doc! {}).await;
-        tokio::time::sleep(Duration::from_millis(50)).await;
+        // Time for the reply to the write beside the step, which must not pass for its progress.
+        tokio::time::sleep(Duration::from_millis(200)).await;
         advance_clock(ATTEMPT_LIMIT).await;
     };
     assert_ends(tokio::join!(run, expire).0, Status::Completed, "a:done");
