@@ -11,7 +11,7 @@ use mongodb::{
     error::Error as MongoError,
     options::{SelectionCriteria, ServerAddress},
 };
-use tokio::time::{Instant, sleep_until, timeout_at};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::{
     classify::classify,
@@ -26,8 +26,11 @@ use crate::{
 };
 
 /// The limit on the first try at a command. A second, on another connection, still ends within a
-/// second. Later tries double it.
+/// second. Each try that gets no reply doubles it.
 pub(super) const FIRST_TRY_TIMEOUT: Duration = Duration::from_millis(400);
+
+/// The pause after a try that failed. It never grows, or locks would stay long after an outage.
+pub(super) const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
 /// How long to keep trying. After that the server's own lifetime limit frees the locks.
 pub(crate) const CLEANUP_TIMEOUT: Duration = Duration::from_secs(15);
@@ -65,10 +68,9 @@ pub(super) async fn abort(session: &mut ClientSession, how: Cleanup) -> CleanupR
         // it may know no server, and so not whether there are routers.
         let search = how != Cleanup::Abort && !Servers::of(&client).is_replica_set();
         let (criteria, chosen) = routers.next(search);
-        let until = Instant::now() + limit;
         let reply = match starting {
-            true => timeout_at(until, take_number(session)).await,
-            false => timeout_at(until, send(session, command.clone(), criteria)).await,
+            true => timeout(limit, take_number(session)).await,
+            false => timeout(limit, send(session, command.clone(), criteria)).await,
         };
         let busy = reply.is_err();
         match (reply, chosen.get()) {
@@ -87,7 +89,7 @@ pub(super) async fn abort(session: &mut ClientSession, how: Cleanup) -> CleanupR
                     return CleanupResult::Committed;
                 }
                 _ if classify(&error, Phase::Commit).is_none() => return CleanupResult::NoAnswer,
-                _ => sleep_until(until).await,
+                _ => sleep(RETRY_PAUSE).await,
             },
             (Err(_), Some(router)) => routers.silent = Some(router.clone()),
             // Every router that can be reached has answered, and none has the transaction.
@@ -107,7 +109,9 @@ pub(super) async fn abort(session: &mut ClientSession, how: Cleanup) -> CleanupR
         if started.elapsed() >= give_up {
             return CleanupResult::NoAnswer;
         }
-        limit = (limit * 2).min(CLEANUP_TIMEOUT / 4);
+        if busy {
+            limit = (limit * 2).min(CLEANUP_TIMEOUT / 4);
+        }
     }
 }
 

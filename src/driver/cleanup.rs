@@ -15,12 +15,12 @@ use mongodb::{
 };
 use tokio::{
     sync::oneshot,
-    time::{Instant, sleep, sleep_until, timeout, timeout_at},
+    time::{Instant, sleep, timeout, timeout_at},
 };
 
 pub(crate) use super::abort::CLEANUP_TIMEOUT;
 use super::{
-    abort::{FIRST_TRY_TIMEOUT, abort},
+    abort::{FIRST_TRY_TIMEOUT, RETRY_PAUSE, abort},
     classify::classify,
     topology::Servers,
 };
@@ -121,13 +121,13 @@ pub(crate) async fn kill(client: Client, session_id: Document) -> bool {
     );
     let (give_up, mut limit) = (Instant::now() + CLEANUP_TIMEOUT, FIRST_TRY_TIMEOUT);
     while Instant::now() < give_up {
-        let next_try = give_up.min(Instant::now() + limit);
-        match timeout_at(next_try, admin.run_command(command.clone())).await {
+        let until = give_up.min(Instant::now() + limit);
+        match timeout_at(until, admin.run_command(command.clone())).await {
             Ok(Ok(_)) => return true,
             Ok(Err(error)) if classify(&error, Phase::Commit).is_none() => break,
-            _ => sleep_until(next_try).await,
+            Ok(Err(_)) => sleep(RETRY_PAUSE).await,
+            Err(_) => limit *= 2,
         }
-        limit *= 2;
     }
     false
 }

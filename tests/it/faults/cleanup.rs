@@ -180,6 +180,25 @@ async fn after_a_rejection_whose_abort_is_refused() {
     f.assert_ran_and_left_nothing(1).await;
 }
 
+/// With pauses that doubled, the clean-up would run out of time before its last try.
+#[tokio::test]
+async fn after_a_long_series_of_failed_aborts_or_kills() {
+    let (kill, abort) = ("killSessions", "abortTransaction");
+    for (failing, silent) in [(abort, kill), (kill, abort)] {
+        let f = FaultFixture::new().await;
+        f.proxy.inject(Fault::go_silent(silent).always());
+        let _failing = f.fail(failing, doc! { "times": 8 }, code(262)).await;
+        let call = f.call_with_kills().await;
+        let call = call.run(async |txn| -> anyhow::Result<()> {
+            f.work(txn).await?;
+            anyhow::bail!("sold out")
+        });
+        rejection(call.await);
+        f.until_sent(failing, 9).await;
+        f.assert_ran_and_left_nothing(1).await;
+    }
+}
+
 #[tokio::test]
 async fn a_closure_that_sent_nothing_needs_no_clean_up() {
     let (f, stalled) = (FaultFixture::new().await, Notify::new());
