@@ -125,7 +125,7 @@ fn keep_killing(call: &Call, session_id: Document) -> (oneshot::Sender<()>, Join
         loop {
             if !cleanup::kill(client.clone(), session_id.clone()).await {
                 return tracing::warn!(
-                    "an open transaction ran out of time, but keeps its locks until it is dropped, \
+                    "an open transaction cannot commit now, but keeps its locks until it is dropped, \
                      since `killSessions` failed; give the runner a `cleanup_client`"
                 );
             }
