@@ -62,6 +62,7 @@ pub(super) async fn abort(session: &mut ClientSession, how: Cleanup) -> CleanupR
     }
 
     let (started, mut limit) = (Instant::now(), FIRST_TRY_TIMEOUT);
+    let (mut last_error, mut last_busy) = (started, started);
     let mut routers = Routers::default();
     loop {
         // After a network error the driver forgets which router has the transaction. For a moment
@@ -72,7 +73,7 @@ pub(super) async fn abort(session: &mut ClientSession, how: Cleanup) -> CleanupR
             true => timeout(limit, take_number(session)).await,
             false => timeout(limit, send(session, command.clone(), criteria)).await,
         };
-        let busy = reply.is_err();
+        let timed_out = reply.is_err();
         match (reply, chosen.get()) {
             (Ok(_), _) if std::mem::take(&mut starting) => continue,
             (Ok(Ok(())), _) => return CleanupResult::Aborted,
@@ -89,27 +90,27 @@ pub(super) async fn abort(session: &mut ClientSession, how: Cleanup) -> CleanupR
                     return CleanupResult::Committed;
                 }
                 _ if classify(&error, Phase::Commit).is_none() => return CleanupResult::NoAnswer,
-                _ => sleep(RETRY_PAUSE).await,
+                _ => {
+                    last_error = Instant::now();
+                    sleep(RETRY_PAUSE).await;
+                }
             },
             (Err(_), Some(router)) => routers.silent = Some(router.clone()),
             // Every router that can be reached has answered, and none has the transaction.
-            (Err(_), None) if routers.any_asked() && started.elapsed() >= ROUTER_WAIT => {
+            (Err(_), None) if routers.any_asked() && last_error.elapsed() >= ROUTER_WAIT => {
                 if routers.silent.take().is_none() {
                     return CleanupResult::Gone;
                 }
             }
             (Err(_), None) => {}
         }
-        let is_held = busy && Servers::of(&client).takes_writes();
-        let give_up = if is_held {
-            BUSY_SESSION_TIMEOUT
-        } else {
-            CLEANUP_TIMEOUT
-        };
-        if started.elapsed() >= give_up {
+        if timed_out && Servers::of(&client).takes_writes() {
+            last_busy = Instant::now();
+        }
+        if last_busy.elapsed() >= CLEANUP_TIMEOUT || started.elapsed() >= BUSY_SESSION_TIMEOUT {
             return CleanupResult::NoAnswer;
         }
-        if busy {
+        if timed_out {
             limit = (limit * 2).min(CLEANUP_TIMEOUT / 4);
         }
     }

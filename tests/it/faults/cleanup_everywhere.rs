@@ -17,6 +17,7 @@ use super::{
     cleanup::{drop_when, write_then_stall},
     fixture::*,
 };
+use crate::support::kill_session;
 
 async fn strict() -> FaultFixture {
     let api = ServerApi::builder()
@@ -129,6 +130,24 @@ async fn a_session_with_a_write_that_cannot_be_killed_is_not_used_until_it_is_ab
 
     f.increment_directly("a").await;
     assert_eq!((f.count("a").await, f.count("b").await), (1, 0));
+}
+
+#[tokio::test]
+async fn one_failed_abort_does_not_end_the_long_wait_for_a_busy_session() {
+    let (f, abort) = (strict().await, "abortTransaction");
+    let work = async |txn: &mut Txn| slow_write(&f, txn, 50).await;
+    cancel_when(f.call(), until_slow_write(&f), work).await;
+    f.until_sent(abort, 1).await;
+    // Past the time for which a server that cannot be reached is tried.
+    let sent = f.sent(abort).len();
+    advance_clock(ms(20_000));
+    f.until_sent(abort, sent + 1).await;
+    let _failing = f.fail(abort, doc! { "times": 1 }, code(262)).await;
+    f.until_sent(abort, f.sent(abort).len() + 2).await;
+
+    let busy = f.sent("findAndModify").remove(0);
+    kill_session(&f.direct, busy.get_document("lsid").unwrap()).await;
+    f.assert_ran_and_left_nothing(1).await;
 }
 
 #[tokio::test]
