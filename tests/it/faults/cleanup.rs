@@ -19,6 +19,16 @@ pub async fn write_then_stall(
     pending().await
 }
 
+/// Makes a call that writes and is then rejected, on a runner that can send kills.
+async fn write_then_reject(f: &FaultFixture) {
+    let call = f.call_with_kills().await;
+    let call = call.run(async |txn| -> anyhow::Result<()> {
+        f.work(txn).await?;
+        anyhow::bail!("sold out")
+    });
+    assert_eq!(rejection(call.await).to_string(), "sold out");
+}
+
 /// Drops `call` when `signal` completes.
 pub async fn drop_when(call: impl Future<Output: std::fmt::Debug>, signal: impl Future) {
     tokio::select! {
@@ -74,14 +84,7 @@ async fn after_a_rejection_whose_abort_is_lost() {
     for fault in [Fault::go_silent(abort), Fault::lose_request(abort)] {
         let f = FaultFixture::new().await;
         f.proxy.inject(fault.always());
-        let call = f
-            .call_with_kills()
-            .await
-            .run(async |txn| -> anyhow::Result<()> {
-                f.work(txn).await?;
-                anyhow::bail!("sold out")
-            });
-        assert_eq!(rejection(call.await).to_string(), "sold out");
+        write_then_reject(&f).await;
         f.assert_ran_and_left_nothing(1).await;
     }
 }
@@ -169,14 +172,7 @@ async fn a_late_kill_does_not_affect_the_next_call() {
 async fn after_a_rejection_whose_abort_is_refused() {
     let f = FaultFixture::new().await;
     let _failing = f.fail("abortTransaction", "alwaysOn", code(462)).await;
-    let call = f
-        .call_with_kills()
-        .await
-        .run(async |txn| -> anyhow::Result<()> {
-            f.work(txn).await?;
-            anyhow::bail!("sold out")
-        });
-    rejection(call.await);
+    write_then_reject(&f).await;
     f.assert_ran_and_left_nothing(1).await;
 }
 
@@ -188,12 +184,7 @@ async fn after_a_long_series_of_failed_aborts_or_kills() {
         let f = FaultFixture::new().await;
         f.proxy.inject(Fault::go_silent(silent).always());
         let _failing = f.fail(failing, doc! { "times": 8 }, code(262)).await;
-        let call = f.call_with_kills().await;
-        let call = call.run(async |txn| -> anyhow::Result<()> {
-            f.work(txn).await?;
-            anyhow::bail!("sold out")
-        });
-        rejection(call.await);
+        write_then_reject(&f).await;
         f.until_sent(failing, 9).await;
         f.assert_ran_and_left_nothing(1).await;
     }
