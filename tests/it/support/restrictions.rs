@@ -66,7 +66,9 @@ pub async fn shared_cluster() -> &'static Cluster {
     if !RESTRICTIONS.read_write {
         return Cluster::shared().await;
     }
-    let start = async || Cluster::builder().auth().start().await.unwrap();
+    // Checkpoints are put off as in `Cluster::shared()`.
+    let builder = Cluster::builder().auth().set_parameter("syncdelay", 3600);
+    let start = async || builder.start().await.unwrap();
     WITH_AUTH.get_or_init(start).await
 }
 
