@@ -3,13 +3,7 @@
 //! Each test runs its own binary again as the worker, with the job in an environment variable.
 #![cfg(unix)]
 
-use std::{
-    env,
-    os::unix::process::ExitStatusExt,
-    process::{self, Stdio},
-    sync::Arc,
-    time::Duration,
-};
+use std::{env, io, os::unix::process::ExitStatusExt, process::Stdio, sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, stream};
 use mongo_txn::{
@@ -17,6 +11,7 @@ use mongo_txn::{
     saga::{Saga, Sagas, Status},
 };
 use mongodb::Database;
+use rustix::process::{Pid, Signal, kill_process};
 use serde::{Deserialize, Serialize};
 use tokio::{
     io::{AsyncBufReadExt, BufReader, Lines},
@@ -40,15 +35,6 @@ struct Job {
     database: String,
     order: Order,
     point: String,
-    signal: String,
-}
-
-fn send(signal: &str, pid: u32) {
-    let command = format!("kill -{signal} {pid}");
-    process::Command::new("sh")
-        .args(["-c", &command])
-        .status()
-        .unwrap();
 }
 
 /// Does the job and returns true, if this process is a worker.
@@ -61,7 +47,8 @@ async fn run_as_worker() -> bool {
         if point == job.point {
             once.call_once(|| {
                 println!("{MESSAGE_PREFIX}reached");
-                send(&job.signal, process::id());
+                // A stop signal takes effect a little late, so wait for it here.
+                io::stdin().read_line(&mut String::new()).unwrap();
             });
         }
         Box::pin(async { Ok(()) })
@@ -92,6 +79,11 @@ struct Worker {
 }
 
 impl Worker {
+    fn send(&self, signal: Signal) {
+        let pid = Pid::from_raw(self.child.id().unwrap() as i32).unwrap();
+        kill_process(pid, signal).unwrap();
+    }
+
     async fn next_message(&mut self) -> String {
         loop {
             let line = timeout(WAIT_TIMEOUT, self.lines.next_line())
@@ -110,14 +102,14 @@ struct CrashTest {
     db: Database,
     sagas: Sagas,
     test: &'static str,
-    signal: &'static str,
+    signal: Signal,
 }
 
 impl CrashTest {
     /// Takes each `(shippable, point)` through `check`, on an account of its own.
     async fn each(
         test: &'static str,
-        signal: &'static str,
+        signal: Signal,
         cases: Vec<(bool, &'static str)>,
         check: impl AsyncFn(&Self, Worker),
     ) {
@@ -154,7 +146,6 @@ impl CrashTest {
             database: self.db.name().to_owned(),
             order: order.clone(),
             point: point.to_owned(),
-            signal: self.signal.to_owned(),
         };
         let mut child = Command::new(env::current_exe().unwrap())
             .args([
@@ -163,6 +154,7 @@ impl CrashTest {
                 "--nocapture",
             ])
             .env(JOB, serde_json::to_string(&job).unwrap())
+            .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .kill_on_drop(true)
             .spawn()
@@ -175,6 +167,7 @@ impl CrashTest {
             point,
         };
         assert_eq!(worker.next_message().await, "reached", "{point}");
+        worker.send(self.signal);
         worker
     }
 
@@ -252,10 +245,15 @@ async fn another_worker_finishes_after_sigkill_at_every_boundary() {
         &backward.map(|point| (false, point)),
     ];
     let test = "another_worker_finishes_after_sigkill_at_every_boundary";
-    CrashTest::each(test, "KILL", cases.concat(), async |test, mut worker| {
-        assert_eq!(worker.child.wait().await.unwrap().signal(), Some(9));
-        test.finish(&worker).await;
-    })
+    CrashTest::each(
+        test,
+        Signal::KILL,
+        cases.concat(),
+        async |test, mut worker| {
+            assert_eq!(worker.child.wait().await.unwrap().signal(), Some(9));
+            test.finish(&worker).await;
+        },
+    )
     .await;
 }
 
@@ -275,20 +273,13 @@ async fn a_worker_that_wakes_from_sigstop_is_refused() {
         (false, "undebit written"),
     ];
     let test = "a_worker_that_wakes_from_sigstop_is_refused";
-    CrashTest::each(test, "STOP", cases, async |test, mut worker| {
+    CrashTest::each(test, Signal::STOP, cases, async |test, mut worker| {
         test.finish(&worker).await;
         let id = worker.order.account.to_string();
         let before = test.sagas.show(&id).await.unwrap();
-        // The signal is repeated, since one that arrives before the stop is lost.
-        let wake = async {
-            loop {
-                send("CONT", worker.child.id().unwrap());
-                if let Ok(message) = timeout(Duration::from_secs(1), worker.next_message()).await {
-                    break message;
-                }
-            }
-        };
-        let message = timeout(WAIT_TIMEOUT, wake).await.unwrap();
+        worker.send(Signal::CONT);
+        worker.child.stdin = None;
+        let message = worker.next_message().await;
         assert_eq!(message, "Err(LeaseLost)", "{}", worker.point);
         assert_eq!(test.sagas.show(&id).await.unwrap(), before);
         test.audit(&worker).await;
