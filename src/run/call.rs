@@ -16,7 +16,7 @@ use tokio::{task::JoinHandle, time::Instant};
 use super::{
     cancel::Cancel,
     journal::Journal,
-    plan::{NameStats, Plan, RunnerShared},
+    plan::{BeforeWork, NameStats, Plan, RunnerShared},
 };
 use crate::{
     admission::{Due, Queue, QueueTicket, Slot},
@@ -65,6 +65,7 @@ pub(crate) struct Setup {
     pub options: driver::Options,
     pub after: Option<CommitTime>,
     pub claim: Option<Arc<Claim>>,
+    pub before_work: Option<BeforeWork>,
     /// The task that kills an open transaction's session once its time is up.
     pub killing: Mutex<Option<JoinHandle<()>>>,
 }
@@ -156,6 +157,7 @@ impl Call {
                 options,
                 after: plan.after,
                 claim: plan.claim,
+                before_work: plan.before_work,
                 killing: Mutex::default(),
             }),
             attempt: Attempt {

@@ -36,6 +36,8 @@ pub(crate) use call::Call;
 pub(crate) use cancel::Cancel;
 pub(crate) use commit::CommitEnd;
 pub use open_txn::OpenTxn;
+#[cfg(feature = "saga")]
+pub(crate) use plan::BeforeWork;
 pub(crate) use plan::{NameStats, OpenLimits, Plan, RunnerShared};
 pub(crate) use shared::SharedAttempt;
 pub(crate) use transaction::{CLEANUP_WAIT, Open, OperationError};

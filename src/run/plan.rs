@@ -5,7 +5,8 @@ use std::{
     sync::{Arc, Mutex, atomic::AtomicBool},
 };
 
-use mongodb::{Client, error::Error as MongoError, options::TransactionOptions};
+use futures_util::future::BoxFuture;
+use mongodb::{Client, ClientSession, error::Error as MongoError, options::TransactionOptions};
 
 use crate::{
     admission::{AdaptiveQueue, ContentionEntry, Health, OpenLimit, Queue, RetryBudget},
@@ -20,6 +21,9 @@ use crate::{
 
 pub(crate) type Classifier =
     Box<dyn Fn(&MongoError, Phase, Option<Category>) -> Option<Category> + Send + Sync>;
+
+/// Work outside the transaction that each attempt must finish before its closure runs.
+pub(crate) type BeforeWork = Box<dyn Fn(&ClientSession) -> BoxFuture<'static, ()> + Send + Sync>;
 
 /// What the calls of one runner share.
 pub(crate) struct RunnerShared {
@@ -114,6 +118,7 @@ pub(crate) struct Plan {
     pub options: TransactionOptions,
     pub after: Option<CommitTime>,
     pub claim: Option<Arc<Claim>>,
+    pub before_work: Option<BeforeWork>,
     /// The call only carries a transaction for others, which do the reporting.
     pub is_batch: bool,
     pub allow_nested: bool,
@@ -135,6 +140,7 @@ impl Plan {
             options: TransactionOptions::default(),
             after: None,
             claim: None,
+            before_work: None,
             is_batch: false,
             allow_nested: false,
             fail_if_in_flight: false,

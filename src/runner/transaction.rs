@@ -64,6 +64,14 @@ impl KeyedTransaction<'_> {
     }
 }
 
+#[cfg(feature = "saga")]
+impl Transaction<'_> {
+    pub(crate) fn before_work(mut self, work: crate::run::BeforeWork) -> Self {
+        self.call.plan.before_work = Some(work);
+        self
+    }
+}
+
 impl CallBuilder<'_> {
     fn queue_on(&mut self, keys: impl IntoIterator<Item: Hash>) {
         for key in keys {

@@ -112,7 +112,6 @@ impl<'s> TransactionRun<'s> {
             };
             let earlier = so_far.attempts;
             let work = async move |txn: &mut Txn| {
-                lease.store.locks.register(&lease.id, txn);
                 let mark = SessionMark::of(txn);
                 let step = attempt(txn).await?;
                 let step = self.with_attempts(step, earlier.saturating_add(txn.attempt()));
@@ -142,6 +141,7 @@ impl<'s> TransactionRun<'s> {
     fn keyed_transaction(&self) -> KeyedTransaction<'_> {
         let lease = &self.execution.lease;
         let call = lease.store.runner.transaction(&lease.name);
+        let call = call.before_work(lease.store.locks.registration(&lease.id));
         call.key(lease.receipt_key(self.step.position, self.forward), &())
     }
 
@@ -251,10 +251,7 @@ impl<'s> TransactionRun<'s> {
         };
         let failed = self.step.clone().with_error(state, unsettled.error);
         let failed = self.with_attempts(failed, unsettled.attempts);
-        let record = async |txn: &mut Txn| {
-            lease.store.locks.register(&lease.id, txn);
-            lease.record_in(txn, &failed).await.map(drop)
-        };
+        let record = async |txn: &mut Txn| lease.record_in(txn, &failed).await.map(drop);
         let call = async |deadline| {
             let call = self.keyed_transaction().deadline(deadline);
             Box::pin(call.run_with_report(record)).await

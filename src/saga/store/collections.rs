@@ -117,26 +117,29 @@ impl Store {
         id: &str,
         work: impl AsyncFnOnce(&mut Txn) -> Result<T, Abort> + Clone,
     ) -> Result<T, SagaError> {
-        let registered = async move |txn: &mut Txn| {
+        let work = async move |txn: &mut Txn| {
             if txn.attempt() > 1 {
                 self.locks.free(id).await;
             }
-            self.locks.register(id, txn);
             work(txn).await
         };
-        self.run(id, registered).await
+        self.run(id, true, work).await
     }
 
     async fn run<T>(
         &self,
         id: &str,
+        writes: bool,
         work: impl AsyncFnOnce(&mut Txn) -> Result<T, Abort> + Clone,
     ) -> Result<T, SagaError> {
         // Kept outside the call, since a commit in doubt gives no value.
         let value = &Mutex::new(None);
         let work = async move |txn: &mut Txn| work(txn).await.map(|own| *lock(value) = Some(own));
         let call = async move |deadline| {
-            let call = self.runner.transaction(STORE_TRANSACTION);
+            let mut call = self.runner.transaction(STORE_TRANSACTION);
+            if writes {
+                call = call.before_work(self.locks.registration(id));
+            }
             let call = call.deadline(deadline).queue_on([(STORE_TRANSACTION, id)]);
             Box::pin(call.run_with_report(work)).await
         };
@@ -159,7 +162,7 @@ impl Store {
             let saga = self.find(txn, id).await?.ok_or_else(SagaError::not_found)?;
             self.with_steps(txn, saga).await
         };
-        self.run(id, load).await
+        self.run(id, false, load).await
     }
 
     pub(super) async fn find(&self, txn: &mut ClientSession, id: &str) -> Found {

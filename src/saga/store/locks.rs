@@ -7,14 +7,13 @@ use std::{future::pending, time::Duration};
 use futures_util::{TryStreamExt, future::BoxFuture};
 use mongodb::bson::{Document, doc};
 use mongodb::options::{ReadConcern, WriteConcern};
-use mongodb::{Client, ClientSession, Collection, error::Result};
-use tokio::time::{Instant, timeout};
+use mongodb::{Client, Collection, error::Result};
+use tokio::time::Instant;
 
 use crate::driver::orphans::{TransactionId, kill, still_open};
 use crate::worker::{Attempt, from_now, retry, with_timeout};
-use crate::{driver::outside, policy::Backoff, run::TASKS};
+use crate::{driver::outside, policy::Backoff, run::BeforeWork};
 
-const REGISTER_TIMEOUT: Duration = Duration::from_secs(1);
 const REGISTRATION_RETENTION: Duration = Duration::from_secs(60 * 60);
 const FREE_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -48,28 +47,17 @@ impl Locks {
         }
     }
 
-    /// Stores that the session's transaction is this saga's. The write has a task of its own, since
-    /// inside the closure its delay or its reply would be taken for the closure's.
-    pub fn register(&self, id: &str, session: &ClientSession) {
-        let Some(TransactionId { session, number }) = TransactionId::of(session) else {
-            return;
-        };
-        let own = doc! {
-            "_id": "$_id",
-            "saga": { "$literal": id },
-            "number": number,
-            "expires_at": from_now(REGISTRATION_RETENTION),
-        };
-        // The write for the session's next transaction can arrive first.
-        let is_late = doc! { "$gt": ["$number", number] };
-        let set = doc! { "$replaceWith": { "$cond": [is_late, "$$ROOT", own] } };
-        let sessions = self.sessions.clone();
-        TASKS.spawn(async move {
-            let upsert = sessions.update_one(doc! { "_id": session }, vec![set]);
-            // A failover that loses this write also ends the transaction.
-            let upsert = upsert.upsert(true).write_concern(WriteConcern::nodes(1));
-            let _ = timeout(REGISTER_TIMEOUT, upsert).await;
-        });
+    /// Stores that a session's transaction is this saga's. The closure waits for that, so a worker
+    /// cannot die holding a lock that its successor has no way to find.
+    pub fn registration(&self, id: &str) -> BeforeWork {
+        let (sessions, id) = (self.sessions.clone(), id.to_owned());
+        Box::new(move |session| {
+            Box::pin(register(
+                sessions.clone(),
+                id.clone(),
+                TransactionId::of(session),
+            ))
+        })
     }
 
     /// Ends the saga's open transactions, unless a worker holds its lease.
@@ -121,4 +109,24 @@ impl Locks {
         let find = self.sagas.find_one(held).projection(doc! { "_id": 1 });
         Ok(find.read_concern(ReadConcern::local()).await?.is_some())
     }
+}
+
+async fn register(sessions: Collection<Document>, id: String, transaction: Option<TransactionId>) {
+    let Some(TransactionId { session, number }) = transaction else {
+        return;
+    };
+    let own = doc! {
+        "_id": "$_id",
+        "saga": { "$literal": id },
+        "number": number,
+        "expires_at": from_now(REGISTRATION_RETENTION),
+    };
+    // The write of an attempt that was cut off can arrive after the next one's.
+    let is_late = doc! { "$gt": ["$number", number] };
+    let set = doc! { "$replaceWith": { "$cond": [is_late, "$$ROOT", own] } };
+    let upsert = sessions.update_one(doc! { "_id": session }, vec![set]);
+    // A failover that loses this write also ends the transaction.
+    let upsert = upsert.upsert(true).write_concern(WriteConcern::nodes(1));
+    // Going on without it can only delay a takeover.
+    let _ = upsert.await;
 }

@@ -250,15 +250,9 @@ async fn a_worker_that_dies_while_taking_a_lease_does_not_block_the_next() {
         .proxy
         .inject(Fault::go_silent("insert").on_collection("sagas.steps"));
     let mut frozen = pin!(harness.start().run(body));
-    let registered = async {
-        stalled.wait_for_hit().await;
-        harness
-            .until_stored("sagas.sessions", doc! { "saga": "id" })
-            .await;
-    };
     tokio::select! {
         ended = &mut frozen => panic!("{ended:?}"),
-        () = registered => {}
+        () = stalled.wait_for_hit() => {}
     }
     let successor = harness.successor().await;
     let report = successor.resume("test", "id", async |saga, ()| {

@@ -98,7 +98,6 @@ async fn a_takeover_spares_another_call_on_the_old_workers_session() {
         harness.crash::<Result<(), _>>().await
     }));
     harness.until_crash(&mut frozen).await;
-    harness.until_stored("sagas.sessions", doc! {}).await;
     // Every session that the saga used now serves another call, begun while the lease was held.
     let mut others = Vec::new();
     let mut registered = all(&harness.direct, "sagas.sessions", doc! { "saga": "id" }).await;
