@@ -55,10 +55,7 @@ impl Cluster {
     /// If the set cannot be started, with the reason and the remedy.
     pub async fn shared() -> &'static Self {
         static SHARED: OnceCell<Result<Cluster>> = OnceCell::const_new();
-        // A checkpoint syncs a file for every collection and index of every test. On a slow disk it
-        // holds up commits for seconds, and a server that is never restarted has no use for it.
-        let start = || Self::builder().set_parameter("syncdelay", 3600).start();
-        match background::run(SHARED.get_or_init(start)).await {
+        match background::run(SHARED.get_or_init(|| Self::replica_set(1))).await {
             Ok(cluster) => cluster,
             Err(error) => panic!("the shared replica set did not start: {error}"),
         }

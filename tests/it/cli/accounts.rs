@@ -1,7 +1,7 @@
 //! `open`, `transfer`, `balances`, `status` and `settle`.
 
 use futures_util::TryStreamExt;
-use mongo_txn::testing::{Cluster, Fault, Proxy};
+use mongo_txn::testing::{Fault, Proxy};
 use mongodb::{
     Database,
     bson::{Document, doc},
@@ -10,6 +10,7 @@ use serde_json::json;
 use tokio::process::Command;
 
 use super::{Ran, bank, with_own_database};
+use crate::support::shared_cluster;
 
 /// A database with 100.00 in `ann` and nothing in `bob`, behind a proxy.
 struct BankFixture {
@@ -20,7 +21,7 @@ struct BankFixture {
 
 impl BankFixture {
     async fn new() -> Self {
-        let cluster = Cluster::shared().await;
+        let cluster = shared_cluster().await;
         let proxy = Proxy::start(cluster).await.unwrap();
         let (uri, name) = with_own_database(proxy.uri());
         let db = cluster.client().await.database(&name);

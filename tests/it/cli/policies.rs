@@ -4,11 +4,12 @@ use std::{env, fs};
 
 use mongo_txn::{
     Config, Limit,
-    testing::{Cluster, Fault, Proxy},
+    testing::{Fault, Proxy},
 };
 use mongodb::bson::oid::ObjectId;
 
 use super::{Ran, bank, with_own_database};
+use crate::support::shared_cluster;
 
 const SHIPPED: &str = include_str!("../../../examples/bank/policy.toml");
 
@@ -76,7 +77,7 @@ async fn a_bad_policy_file_is_refused_with_its_place() {
 
 #[tokio::test]
 async fn a_policy_file_governs_the_call() {
-    let proxy = Proxy::start(Cluster::shared().await).await.unwrap();
+    let proxy = Proxy::start(shared_cluster().await).await.unwrap();
     let (uri, _) = with_own_database(proxy.uri());
     let lost = proxy.inject(Fault::lose_request("find").always());
     let policy = "policy.connect_limit = \"50s\"\nprofiles.open.retry.network.retries = 1";
@@ -87,7 +88,7 @@ async fn a_policy_file_governs_the_call() {
 
 #[tokio::test]
 async fn calibrate_prints_a_usable_profile_and_leaves_nothing_behind() {
-    let cluster = Cluster::shared().await;
+    let cluster = shared_cluster().await;
     let (uri, database) = with_own_database(cluster.uri());
     let calibrate = async |calls| {
         let args = [

@@ -1,10 +1,10 @@
 //! The bank's `checkout` and `sagas` commands.
 
-use mongo_txn::testing::Cluster;
 use mongodb::{Database, bson::doc};
 
 use super::all;
 use crate::cli::{Ran, bank, with_own_database};
+use crate::support::shared_cluster;
 
 struct BankFixture {
     uri: String,
@@ -13,7 +13,7 @@ struct BankFixture {
 
 impl BankFixture {
     async fn new() -> Self {
-        let cluster = Cluster::shared().await;
+        let cluster = shared_cluster().await;
         let (uri, name) = with_own_database(cluster.uri());
         let db = cluster.client().await.database(&name);
         let fixture = Self { uri, db };

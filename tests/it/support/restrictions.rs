@@ -60,16 +60,15 @@ pub(super) fn enforce_on(builder: ClusterBuilder) -> ClusterBuilder {
 }
 
 /// The one-node replica set that all tests share. Use it in place of `Cluster::shared()`, which has
-/// no access control.
+/// no access control, and takes a checkpoint every minute.
 pub async fn shared_cluster() -> &'static Cluster {
-    static WITH_AUTH: OnceCell<Cluster> = OnceCell::const_new();
-    if !RESTRICTIONS.read_write {
-        return Cluster::shared().await;
-    }
-    // Checkpoints are put off as in `Cluster::shared()`.
-    let builder = Cluster::builder().auth().set_parameter("syncdelay", 3600);
-    let start = async || builder.start().await.unwrap();
-    WITH_AUTH.get_or_init(start).await
+    static SHARED: OnceCell<Cluster> = OnceCell::const_new();
+    // A checkpoint syncs a file for each collection and index of every test so far. On a slow disk
+    // that holds up commits for seconds, and a server that is never restarted has no use for it.
+    let builder = enforce_on(Cluster::builder()).set_parameter("syncdelay", 3600);
+    SHARED
+        .get_or_init(async || builder.start().await.unwrap())
+        .await
 }
 
 /// The options of a cluster's or a proxy's `uri`, with the restrictions applied.
