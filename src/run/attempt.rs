@@ -1,14 +1,14 @@
 //! One attempt of a closure, up to the commit: claim the key, run the closure, store its result.
 
-use tokio_util::task::AbortOnDropHandle;
+use tokio::time::timeout;
 
-use super::transaction::{Open, OperationError};
-use super::{call::Call, cancel::Cancel, txn::Txn, work::run_work};
+use super::{
+    background::TASKS, call::Call, cancel::Cancel, transaction::Open, txn::Txn, work::run_work,
+};
 use crate::{
     decide::{AbandonCause, Check, Cleanup, Fault, Judgement, judge},
     driver::SessionMark,
     error::TxnError,
-    model::Phase,
     receipt::{Keyed, Stored},
 };
 
@@ -44,10 +44,11 @@ where
     F: AsyncFnOnce(&mut Txn) -> Result<T, E>,
     E: TxnError,
 {
-    // On a task, so that its round trip overlaps the claim's.
-    let before_work = call.setup.before_work.as_ref();
-    let before_work =
-        before_work.map(|start| AbortOnDropHandle::new(tokio::spawn(start(open.txn()))));
+    // Its task overlaps the claim. Most of the attempt's time stays for the closure.
+    let before_work = call.setup.before_work.as_ref().map(|start| {
+        let txn = open.txn();
+        TASKS.spawn(timeout(txn.remaining() / 4, start(txn)))
+    });
     let (claim, mut claimed) = (call.setup.claim.clone(), None);
     if let Some(claim) = &claim {
         match Box::pin(call.claim(cancel, claim, open)).await {
@@ -60,13 +61,9 @@ where
     if call.attempt.rejection.is_some() {
         return commit_or_abandon(call.before_commit(cancel, false), None);
     }
-    if let Some(task) = before_work
-        && let Err(why) = Box::pin(call.bounded(cancel, task)).await
-    {
-        let error = OperationError::Interrupted(why);
-        return call
-            .step_failed(error, Phase::Start, open.has_sent())
-            .into();
+    if let Some(task) = before_work {
+        // `run_work` meets the same cancellation, and reports it.
+        let _ = Box::pin(call.bounded(cancel, task)).await;
     }
     let (end, state) = run_work(call, cancel, open, claimed, work).await;
     let value = match judge(end, state, open.has_reply()) {

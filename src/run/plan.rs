@@ -22,7 +22,7 @@ use crate::{
 pub(crate) type Classifier =
     Box<dyn Fn(&MongoError, Phase, Option<Category>) -> Option<Category> + Send + Sync>;
 
-/// Work outside the transaction that each attempt must finish before its closure runs.
+/// Work outside the transaction. The closure waits for it, for up to a quarter of the attempt's time.
 pub(crate) type BeforeWork = Box<dyn Fn(&ClientSession) -> BoxFuture<'static, ()> + Send + Sync>;
 
 /// What the calls of one runner share.

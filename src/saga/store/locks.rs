@@ -47,8 +47,8 @@ impl Locks {
         }
     }
 
-    /// Stores that a session's transaction is this saga's. The closure waits for that, so a worker
-    /// cannot die holding a lock that its successor has no way to find.
+    /// Stores that a session's transaction is this saga's. The closure waits for that, or its worker
+    /// could die holding locks that a successor has no way to find.
     pub fn registration(&self, id: &str) -> BeforeWork {
         let (sessions, id) = (self.sessions.clone(), id.to_owned());
         Box::new(move |session| {
@@ -121,7 +121,7 @@ async fn register(sessions: Collection<Document>, id: String, transaction: Optio
         "number": number,
         "expires_at": from_now(REGISTRATION_RETENTION),
     };
-    // The write of an attempt that was cut off can arrive after the next one's.
+    // The write for the session's next transaction can arrive first.
     let is_late = doc! { "$gt": ["$number", number] };
     let set = doc! { "$replaceWith": { "$cond": [is_late, "$$ROOT", own] } };
     let upsert = sessions.update_one(doc! { "_id": session }, vec![set]);

@@ -1,6 +1,6 @@
 //! One worker at a time holds a saga.
 
-use std::pin::pin;
+use std::{pin::pin, time::Duration};
 
 use futures_util::future::join_all;
 use mongo_txn::{
@@ -9,12 +9,15 @@ use mongo_txn::{
     testing::{Cluster, Fault},
 };
 use mongodb::{Database, bson::doc};
-use tokio::{sync::Notify, time::timeout};
+use tokio::{
+    sync::Notify,
+    time::{sleep, timeout},
+};
 
 use super::{Harness, LEASE, WAIT_TIMEOUT, assert_ends, expect_report, with_short_lease};
 use crate::{
     keys::bump,
-    support::{Fixture, heavy_slot, log_in},
+    support::{Fixture, heavy_slot, log_in, until_hit},
 };
 
 #[tokio::test]
@@ -261,4 +264,28 @@ async fn a_worker_that_dies_while_taking_a_lease_does_not_block_the_next() {
     // Shorter than the server's lifetime limit, which would free the locks by itself.
     let report = timeout(LEASE * 40, report).await.unwrap();
     assert_ends(report, Status::Completed, "a:done");
+}
+
+#[tokio::test]
+async fn a_step_takes_no_lock_until_a_successor_could_free_it() {
+    let harness = Harness::new().await;
+    let run = harness.start().run(async |saga, ()| {
+        let held = Fault::hold("update").on_collection("sagas.sessions");
+        let held = harness.proxy.inject(held);
+        let step = saga.transaction("a", async |txn| {
+            harness.log_call("step");
+            harness.write(txn, "a").await
+        });
+        let release = async {
+            until_hit(&held).await;
+            // Time for a step that does not wait to begin.
+            sleep(Duration::from_millis(200)).await;
+            harness.log_call("registration");
+            held.release().await;
+        };
+        tokio::join!(step.required(), release).0
+    });
+    assert_ends(run.await, Status::Completed, "a:done");
+    assert_eq!(harness.calls(), ["registration", "step"]);
+    assert_eq!(harness.trace().await, "a");
 }
