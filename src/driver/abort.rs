@@ -63,11 +63,13 @@ pub(super) async fn abort(session: &mut ClientSession, how: Cleanup) -> CleanupR
 
     let (started, mut limit) = (Instant::now(), FIRST_TRY_TIMEOUT);
     let (mut last_error, mut last_busy) = (started, started);
-    let mut routers = Routers::default();
+    // After a network error the driver forgets which router has the transaction, and any try can
+    // meet one.
+    let (mut routers, mut router_is_known) = (Routers::default(), how == Cleanup::Abort);
     loop {
-        // After a network error the driver forgets which router has the transaction. For a moment
-        // it may know no server, and so not whether there are routers.
-        let search = how != Cleanup::Abort && !Servers::of(&client).is_replica_set();
+        // For a moment the driver may know no server, and so not whether there are routers.
+        let search =
+            !std::mem::take(&mut router_is_known) && !Servers::of(&client).is_replica_set();
         let (criteria, chosen) = routers.next(search);
         let reply = match starting {
             true => timeout(limit, take_number(session)).await,

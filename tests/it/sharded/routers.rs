@@ -121,6 +121,28 @@ async fn without_kills_the_abort_finds_the_router_that_the_driver_has_forgotten(
 }
 
 #[tokio::test]
+async fn after_a_lost_abort_the_other_router_is_not_believed() {
+    let cluster = &sharded_cluster().await;
+    let (proxy, direct) = (Proxy::start(cluster).await.unwrap(), cluster.client().await);
+    let plain = Pair::new(&direct).await;
+    let pair = strict_pair(&proxy, &plain).await;
+    // The driver picks a router at random, so one round could find it by luck.
+    for _ in 0..6 {
+        let lost = proxy.inject(Fault::lose_request("abortTransaction"));
+        let answer = with_retry(pair.0[0].client(), async |txn| {
+            pair.bump(txn).await?;
+            anyhow::Result::<()>::Err(anyhow::anyhow!("declined"))
+        });
+        assert!(matches!(answer.await, Err(Error::Rejected(_))));
+        until_hit(&lost).await;
+        for db in &plain.0 {
+            assert_unlocked(db, "a").await;
+        }
+    }
+    assert_eq!(plain.counts(cluster, 0).await, [0, 0]);
+}
+
+#[tokio::test]
 async fn without_kills_a_commit_in_doubt_is_settled_with_no_abort() {
     let cluster = &sharded_cluster().await;
     let (proxy, direct) = (Proxy::start(cluster).await.unwrap(), cluster.client().await);
