@@ -135,11 +135,12 @@ async fn after_a_lost_abort_the_other_router_is_not_believed() {
         });
         assert!(matches!(answer.await, Err(Error::Rejected(_))));
         until_hit(&lost).await;
-        for db in &plain.0 {
-            assert_unlocked(db, "a").await;
-        }
+        let next = Runner::new(&plain.0[0])
+            .transaction("pair")
+            .deadline(DEADLINE);
+        next.run(async |txn| plain.bump(txn).await).await.unwrap();
     }
-    assert_eq!(plain.counts(cluster, 0).await, [0, 0]);
+    assert_eq!(plain.counts(cluster, 0).await, [6, 6]);
 }
 
 #[tokio::test]
