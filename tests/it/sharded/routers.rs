@@ -84,8 +84,10 @@ async fn a_dropped_operation_that_reaches_its_shard_behind_the_abort_leaves_no_l
     );
 }
 
-/// The same counters, through `proxy` and under the strict Stable API.
-async fn strict_pair(proxy: &Proxy, plain: &Pair) -> Pair {
+/// A proxy, new counters, and the same counters through that proxy under the strict Stable API.
+async fn strict_pair(cluster: &Cluster) -> (Proxy, Pair, Pair) {
+    let proxy = Proxy::start(cluster).await.unwrap();
+    let plain = Pair::new(&cluster.client().await).await;
     let mut options = ClientOptions::parse(proxy.uri()).await.unwrap();
     let api = ServerApi::builder()
         .version(ServerApiVersion::V1)
@@ -95,15 +97,13 @@ async fn strict_pair(proxy: &Proxy, plain: &Pair) -> Pair {
     let pair = Pair(plain.0.each_ref().map(|db| client.database(db.name())));
     // These reads bring the client's time up to date, for whichever router it picks next.
     assert_eq!([count(&pair.0[0]).await, count(&pair.0[1]).await], [0, 0]);
-    pair
+    (proxy, plain, pair)
 }
 
 #[tokio::test]
 async fn without_kills_the_abort_finds_the_router_that_the_driver_has_forgotten() {
     let cluster = &sharded_cluster().await;
-    let (proxy, direct) = (Proxy::start(cluster).await.unwrap(), cluster.client().await);
-    let plain = Pair::new(&direct).await;
-    let pair = strict_pair(&proxy, &plain).await;
+    let (proxy, plain, pair) = strict_pair(cluster).await;
     let once = Policy::builder().max_retries(0).build().unwrap();
     // The driver picks a router at random, so one round could find it by luck.
     for _ in 0..6 {
@@ -123,9 +123,7 @@ async fn without_kills_the_abort_finds_the_router_that_the_driver_has_forgotten(
 #[tokio::test]
 async fn after_a_lost_abort_the_other_router_is_not_believed() {
     let cluster = &sharded_cluster().await;
-    let (proxy, direct) = (Proxy::start(cluster).await.unwrap(), cluster.client().await);
-    let plain = Pair::new(&direct).await;
-    let pair = strict_pair(&proxy, &plain).await;
+    let (proxy, plain, pair) = strict_pair(cluster).await;
     // The driver picks a router at random, so one round could find it by luck.
     for _ in 0..6 {
         let lost = proxy.inject(Fault::lose_request("abortTransaction"));
@@ -146,9 +144,7 @@ async fn after_a_lost_abort_the_other_router_is_not_believed() {
 #[tokio::test]
 async fn without_kills_a_commit_in_doubt_is_settled_with_no_abort() {
     let cluster = &sharded_cluster().await;
-    let (proxy, direct) = (Proxy::start(cluster).await.unwrap(), cluster.client().await);
-    let plain = Pair::new(&direct).await;
-    let pair = strict_pair(&proxy, &plain).await;
+    let (proxy, plain, pair) = strict_pair(cluster).await;
     let silence = proxy.inject(Fault::go_silent(COMMIT).always());
     let aborts = proxy.inject(Fault::lose_request("abortTransaction").always());
     let call = with_short_commit_limit(&pair).transaction("pair");
